@@ -1,0 +1,1 @@
+"""Request parameters as fixed-shape padded arrays."""

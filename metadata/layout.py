@@ -1,0 +1,123 @@
+"""The arrays that hold a batch of requests. Their shapes follow from the capacities alone."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tpu_spec.metadata.params import parse_integer
+
+NO_LIMIT = int(np.iinfo(np.int32).max)
+# A bad word's entry keeps its token id below this bit, and its place in the word above it.
+WORD_PLACE_SHIFT = 23
+MAX_VOCAB_SIZE = 1 << WORD_PLACE_SHIFT
+# Bitmasks are this wide when the vocabulary's size is not known.
+ASSUMED_VOCAB_SIZE = 1 << 18
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Capacities:
+    """How much one request may bring. A request past one of these is refused by name.
+
+    Prompts, outputs and `allowed_token_ids` have no limit on their length.
+    """
+
+    max_logit_bias: int = 512
+    max_logprobs: int = 32
+    max_stop_token_ids: int = 64
+    max_bad_words_tokens: int = 1024  # summed over a request's bad words
+    max_bad_word_length: int = 32
+    max_distinct_output_tokens: int = 4096  # binds only a request with a penalty
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            high = 255 if field.name == "max_bad_word_length" else MAX_VOCAB_SIZE
+            value = parse_integer(field.name, getattr(self, field.name), low=1, high=high)
+            object.__setattr__(self, field.name, value)
+
+
+class Settings(NamedTuple):
+    """Each request's scalars, all [B]. They travel as the columns of one int32 table."""
+
+    temperature: jax.Array  # f32; <= 0 is greedy
+    top_p: jax.Array  # f32
+    min_p: jax.Array  # f32
+    repetition_penalty: jax.Array  # f32
+    frequency_penalty: jax.Array  # f32
+    presence_penalty: jax.Array  # f32
+    top_k: jax.Array  # i32, like all that follow
+    seed_low: jax.Array
+    seed_high: jax.Array
+    is_request: jax.Array  # 0 for padding
+    num_logprobs: jax.Array  # -1 for none
+    num_biases: jax.Array
+    has_allowed_ids: jax.Array
+    num_bad_word_tokens: jax.Array
+    has_penalties: jax.Array
+    min_tokens_left: jax.Array
+    max_tokens_left: jax.Array  # NO_LIMIT without `max_tokens`
+    num_distinct_outputs: jax.Array  # past the capacity once the history has overflowed
+
+
+COLUMN = {name: index for index, name in enumerate(Settings._fields)}
+NUM_FLOAT_COLUMNS = COLUMN["top_k"]
+# The stop token ids, padded with -1, fill the table from this column on.
+FIRST_STOP_COLUMN = len(COLUMN)
+
+
+class Tables(NamedTuple):
+    """Each request's lists. A row of zeros is empty, so batches that use none share one set of arrays."""
+
+    disallowed: jax.Array  # i32[B, V / 32]: a bit for each id outside `allowed_token_ids`
+    in_prompt: jax.Array  # i32[B, V / 32]: a bit for each id in the prompt
+    bias_ids: jax.Array  # i32[B, max_logit_bias]
+    bias_values: jax.Array  # f32[B, max_logit_bias]
+    # The words end to end. An entry's place counts from its word's end: 1 is the last token.
+    bad_words: jax.Array  # i32[B, max_bad_words_tokens]
+    output_ids: jax.Array  # i32[B, max_distinct_output_tokens]
+    output_counts: jax.Array  # i32[B, max_distinct_output_tokens]
+    recent_outputs: jax.Array  # i32[B, max_bad_word_length]: id + 1, newest first
+
+
+def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shape of each field of `Tables`."""
+    biases = min(capacities.max_logit_bias, vocab_size)
+    outputs = min(capacities.max_distinct_output_tokens, vocab_size)
+    widths = {
+        "disallowed": bitmask_words(vocab_size),
+        "in_prompt": bitmask_words(vocab_size),
+        "bias_ids": biases,
+        "bias_values": biases,
+        "bad_words": capacities.max_bad_words_tokens,
+        "output_ids": outputs,
+        "output_counts": outputs,
+        "recent_outputs": capacities.max_bad_word_length,
+    }
+    return {
+        name: jax.ShapeDtypeStruct((num_rows, width), np.float32 if name == "bias_values" else np.int32)
+        for name, width in widths.items()
+    }
+
+
+def bitmask_words(vocab_size: int) -> int:
+    """Returns how many int32 words hold one bit per token."""
+    return -(-vocab_size // 32)
+
+
+def unpack_settings(packed: jax.Array) -> Settings:  # i32[B, columns]
+    floats = lax.bitcast_convert_type(packed, jnp.float32)
+    sources = (floats if index < NUM_FLOAT_COLUMNS else packed for index in COLUMN.values())
+    return Settings(
+        *(lax.index_in_dim(source, i, axis=1, keepdims=False) for i, source in enumerate(sources))
+    )
+
+
+def with_settings(packed: jax.Array, **columns: jax.Array) -> jax.Array:  # i32[B, columns]
+    """Returns the table with the named int32 columns replaced."""
+    column_ids = lax.broadcasted_iota(jnp.int32, packed.shape, 1)
+    for name, values in columns.items():
+        packed = jnp.where(column_ids == COLUMN[name], values[:, None], packed)
+    return packed

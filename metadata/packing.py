@@ -1,0 +1,163 @@
+"""Writes requests into the host's copy of the arrays, and refuses those that do not fit."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tpu_spec.metadata import layout
+from tpu_spec.metadata.layout import COLUMN, FIRST_STOP_COLUMN, NO_LIMIT, Capacities
+from tpu_spec.metadata.params import (
+    FLOAT32_MAX,
+    FLOAT32_TINY,
+    SamplingParams,
+    parse_integer,
+    parse_token_ids,
+)
+
+DEFAULT_SAMPLING_PARAMS = {"temperature": -1.0, "min_p": 0.0, "top_k": 0, "top_p": 1.0}
+
+
+class HostBatch:
+    """A batch of padding rows, to be filled one request at a time.
+
+    Attributes:
+        packed: the settings and stop tokens, i32[B, columns].
+        tables: the fields of `layout.Tables` that some request uses.
+    """
+
+    def __init__(self, num_rows: int, vocab_size: int | None, capacities: Capacities) -> None:
+        if vocab_size is not None:
+            vocab_size = parse_integer("vocab_size", vocab_size, low=1, high=layout.MAX_VOCAB_SIZE)
+        self.vocab_size = vocab_size
+        self.capacities = capacities
+        self._id_limit = vocab_size or layout.ASSUMED_VOCAB_SIZE
+        self.shapes = layout.table_shapes(num_rows, self._id_limit, capacities)
+        self.tables: dict[str, np.ndarray] = {}
+        num_stops = min(capacities.max_stop_token_ids, self._id_limit)
+        self.packed = np.zeros((num_rows, FIRST_STOP_COLUMN + num_stops), np.int32)
+        self.packed[:, FIRST_STOP_COLUMN:] = -1
+        self.write(
+            slice(None),
+            **DEFAULT_SAMPLING_PARAMS,
+            repetition_penalty=1.0,
+            num_logprobs=-1,
+            max_tokens_left=NO_LIMIT,
+        )
+
+    def column(self, name: str) -> np.ndarray:  # [B], a view
+        is_float = COLUMN[name] < layout.NUM_FLOAT_COLUMNS
+        return (self.packed.view(np.float32) if is_float else self.packed)[:, COLUMN[name]]
+
+    def write(self, rows: int | slice, **settings: Any) -> None:
+        for name, value in settings.items():
+            self.column(name)[rows] = value
+
+    def add(
+        self,
+        row: int,
+        params: SamplingParams,
+        *,
+        eos_token_ids: Sequence[int] = (),
+        prompt_token_ids: Sequence[int] = (),
+        output_token_ids: Sequence[int] = (),
+    ) -> None:
+        """Fills a row. An unseeded request gets its seed here."""
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"params must be a SamplingParams, not {params!r}.")
+        outputs = parse_token_ids("output_token_ids", output_token_ids, self._id_limit)
+        self._check_capacity("logprobs", params.logprobs or 0, "max_logprobs")
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        # A greedy row holds no seed, so that greedy batches are equal and share their device arrays.
+        seed_low, seed_high = seed_words(seed if params.temperature else 0)
+        max_tokens_left = NO_LIMIT if params.max_tokens is None else params.max_tokens - len(outputs)
+        self.write(
+            row,
+            temperature=normal_float32(params.temperature),
+            top_p=normal_float32(params.top_p),
+            min_p=params.min_p,
+            top_k=min(params.top_k, NO_LIMIT),
+            seed_low=seed_low,
+            seed_high=seed_high,
+            is_request=1,
+            num_logprobs=-1 if params.logprobs is None else params.logprobs,
+            min_tokens_left=min(max(params.min_tokens - len(outputs), 0), NO_LIMIT),
+            max_tokens_left=min(max(max_tokens_left, 0), NO_LIMIT),
+        )
+        self._add_stop_tokens(row, params.stop_token_ids or (), () if params.ignore_eos else eos_token_ids)
+        if params.has_penalties:
+            prompt = parse_token_ids("prompt_token_ids", prompt_token_ids, self._id_limit)
+            self._add_penalties(row, params, prompt, outputs)
+        if params.logit_bias:
+            self._check_capacity("logit_bias", len(params.logit_bias), "max_logit_bias")
+            self._fill("bias_ids", row, parse_token_ids("logit_bias", [*params.logit_bias], self._id_limit))
+            self._fill("bias_values", row, np.array([*params.logit_bias.values()], np.float32))
+            self.write(row, num_biases=len(params.logit_bias))
+        if params.allowed_token_ids:
+            allowed = parse_token_ids("allowed_token_ids", params.allowed_token_ids, self._id_limit)
+            self._fill("disallowed", row, ~self._bitmask(allowed))
+            self.write(row, has_allowed_ids=1)
+        if params.bad_words_token_ids:
+            self._add_bad_words(row, params.bad_words_token_ids, outputs)
+
+    def _add_stop_tokens(self, row: int, stop_token_ids: Sequence[int], eos_token_ids: Sequence[int]) -> None:
+        stops = {*parse_token_ids("stop_token_ids", stop_token_ids, self._id_limit).tolist()}
+        stops.update(parse_token_ids("eos_token_ids", eos_token_ids, self._id_limit).tolist())
+        self._check_capacity("stop_token_ids, with eos_token_ids,", len(stops), "max_stop_token_ids")
+        self.packed[row, FIRST_STOP_COLUMN : FIRST_STOP_COLUMN + len(stops)] = sorted(stops)
+
+    def _add_penalties(
+        self, row: int, params: SamplingParams, prompt: np.ndarray, outputs: np.ndarray
+    ) -> None:
+        ids, counts = np.unique(outputs, return_counts=True)
+        self._check_capacity("output_token_ids", len(ids), "max_distinct_output_tokens")
+        self._fill("output_ids", row, ids)
+        self._fill("output_counts", row, counts)
+        if params.repetition_penalty != 1:
+            self._fill("in_prompt", row, self._bitmask(prompt))
+        self.write(
+            row,
+            has_penalties=1,
+            num_distinct_outputs=len(ids),
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+        )
+
+    def _add_bad_words(self, row: int, words: Sequence[Sequence[int]], outputs: np.ndarray) -> None:
+        name = "bad_words_token_ids"
+        self._check_capacity(name, sum(map(len, words)), "max_bad_words_tokens")
+        self._check_capacity(f"a word in {name}", max(map(len, words)), "max_bad_word_length")
+        tokens = parse_token_ids(name, [token for word in words for token in word], self._id_limit)
+        places = np.array([place for word in words for place in range(len(word), 0, -1)], np.int32)
+        self._fill("bad_words", row, tokens | places << layout.WORD_PLACE_SHIFT)
+        self._fill("recent_outputs", row, outputs[::-1][: self.capacities.max_bad_word_length] + 1)
+        self.write(row, num_bad_word_tokens=len(tokens))
+
+    def _check_capacity(self, what: str, size: int, capacity: str) -> None:
+        if size > (limit := getattr(self.capacities, capacity)):
+            raise ValueError(f"{what} needs room for {size}, but Capacities.{capacity} is {limit}.")
+
+    def _fill(self, name: str, row: int, values: np.ndarray) -> None:
+        if not len(values):
+            return
+        if name not in self.tables:
+            self.tables[name] = np.zeros(self.shapes[name].shape, self.shapes[name].dtype)
+        self.tables[name][row, : len(values)] = values
+
+    def _bitmask(self, ids: np.ndarray) -> np.ndarray:  # i32[V / 32]
+        bits = np.zeros(32 * layout.bitmask_words(self._id_limit), bool)
+        bits[ids] = True
+        return np.packbits(bits, bitorder="little").view("<i4")
+
+
+def seed_words(seed: int) -> tuple[int, int]:
+    """Splits a seed, modulo 2^64, into its low and high words as signed 32-bit integers."""
+    low, high = ((word + 2**31) % 2**32 - 2**31 for word in (seed, seed >> 32))
+    return low, high
+
+
+def normal_float32(value: float) -> float:
+    """Keeps a positive value positive and finite on the device, which flushes subnormal floats to 0."""
+    return min(max(value, FLOAT32_TINY), FLOAT32_MAX) if value > 0 else value

@@ -1,0 +1,160 @@
+"""One request's sampling parameters, checked and put in one canonical form."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_TINY = float(np.finfo(np.float32).tiny)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How one request picks its tokens. docs/sampling.md defines each field.
+
+    Values are taken as people write them: `None` means the default, NumPy scalars and arrays count as
+    numbers and lists, and `logit_bias` may have the string keys of a JSON object.
+
+    Raises:
+        ValueError: for a value that cannot be honoured. The message names the field.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words_token_ids: Sequence[Sequence[int]] | None = None
+    min_tokens: int = 0
+    max_tokens: int | None = None
+    stop_token_ids: Sequence[int] | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, parse in _PARSERS.items():
+            value = getattr(self, name)
+            parsed = getattr(SamplingParams, name) if value is None else parse(name, value)
+            object.__setattr__(self, name, parsed)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} must not exceed max_tokens={self.max_tokens}.")
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+def parse_integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
+    """Returns `value` as an int in [low, high]. JSON writers turn 50 into 50.0, so that counts."""
+    value = _unwrap(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer {bounds}, not {value!r}.")
+    return int(value)
+
+
+def parse_token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:  # i32[N]
+    """Returns a list of token ids as an array. Prompts are long, so the usual case has no Python loop."""
+    items = _items(name, value)
+    if not set(map(type, items)) <= {int}:
+        items = [parse_integer(f"each id in {name}", item) for item in items]
+    if items and not 0 <= min(items) <= max(items) < vocab_size:
+        outside = next(item for item in items if not 0 <= item < vocab_size)
+        raise ValueError(f"{name} holds the id {outside}, outside the vocabulary of {vocab_size}.")
+    return np.array(items, np.int32)
+
+
+def _unwrap(value: Any) -> Any:
+    """Turns NumPy, JAX and torch scalars and arrays into Python numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    value = _unwrap(value)
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise ValueError(f"{name} must be a list, not {value!r}.")
+    return list(value)
+
+
+def _number(rule: str, holds: Callable[[Any], bool]) -> Callable[[str, Any], float]:
+    def parse(name: str, value: Any) -> float:
+        value = _unwrap(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(value):
+            raise ValueError(f"{name} must be a number {rule}, not {value!r}.")
+        return float(value)
+
+    return parse
+
+
+def _ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(parse_integer(f"each id in {name}", item) for item in _items(name, value))
+
+
+def _non_empty_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not (ids := _ids(name, value)):
+        raise ValueError(f"{name} must hold at least one token id.")
+    return ids
+
+
+def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(_non_empty_ids(f"{name}[{i}]", word) for i, word in enumerate(_items(name, value)))
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must map token ids to numbers, not {value!r}.")
+    parse_bias = _number("that fits float32, or -inf", lambda x: abs(x) <= FLOAT32_MAX or x == -math.inf)
+    biases: dict[int, float] = {}
+    for key, bias in value.items():
+        is_numeral = isinstance(key, str) and key.strip().isdecimal()
+        token = parse_integer(f"each key of {name}", int(key) if is_numeral else key)
+        if token in biases:
+            raise ValueError(f"{name} names the id {token} twice.")
+        biases[token] = parse_bias(f"{name}[{token}]", bias)
+    return biases
+
+
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else _items(name, value)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"{name} must be a non-empty string or a list of them, not {value!r}.")
+    return tuple(map(str, strings))
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(_unwrap(value), int) or value not in (0, 1):
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "temperature": _number("that is finite and at least 0", lambda x: 0 <= x < 2**1024),
+    "top_k": lambda name, value: parse_integer(name, value, low=-1),
+    "top_p": _number("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "min_p": _number("from 0 to 1", lambda x: 0 <= x <= 1),
+    "seed": lambda name, value: parse_integer(name, value, low=-(2**63), high=2**64 - 1),
+    "repetition_penalty": _number("above 0 that fits float32", lambda x: FLOAT32_TINY <= x <= FLOAT32_MAX),
+    "frequency_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
+    "presence_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
+    "logit_bias": _logit_bias,
+    "allowed_token_ids": _non_empty_ids,
+    "bad_words_token_ids": _bad_words,
+    "min_tokens": parse_integer,
+    "max_tokens": lambda name, value: parse_integer(name, value, low=1),
+    "stop_token_ids": _ids,
+    "stop": _stop_strings,
+    "ignore_eos": _flag,
+    "logprobs": parse_integer,
+}

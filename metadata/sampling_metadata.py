@@ -1,0 +1,261 @@
+"""A batch of requests as fixed-shape device arrays."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_spec.metadata import device_cache, history, layout
+from tpu_spec.metadata.buckets import next_bucket
+from tpu_spec.metadata.input_batch import read_input_batch
+from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
+from tpu_spec.metadata.packing import HostBatch
+from tpu_spec.metadata.params import SamplingParams, parse_integer
+
+_DEFAULT_CAPACITIES = Capacities()
+_unpack_settings = jax.jit(layout.unpack_settings)
+# The public columns of each live settings table, by the table's id. An entry goes with its table.
+_public_columns: dict[int, Settings] = {}
+
+
+class _Flags(NamedTuple):
+    all_greedy: bool
+    logprobs: bool
+    no_penalties: bool
+
+    @classmethod
+    def of(cls, packed: np.ndarray) -> Self:
+        return cls(
+            all_greedy=bool((packed.view(np.float32)[:, COLUMN["temperature"]] <= 0).all()),
+            logprobs=bool((packed[:, COLUMN["num_logprobs"]] >= 0).any()),
+            no_penalties=not packed[:, COLUMN["has_penalties"]].any(),
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TPUSupportedSamplingMetadata:
+    """The parameters and token history of a padded batch. Make one with `from_params` or `from_input_batch`.
+
+    This is a pytree whose structure and shapes depend only on the padded batch size, the vocabulary and
+    the capacities, so one executable serves every mix of parameters. Equal batches share their device
+    arrays: do not donate them.
+    """
+
+    _packed: jax.Array  # i32[B, columns]
+    _tables: Tables
+    vocab_size: int | None  # None: every column of the logits counts
+    capacities: Capacities
+    _known_flags: _Flags | None = None
+
+    @classmethod
+    def from_params(
+        cls,
+        params: Sequence[SamplingParams],
+        padded_num_reqs: int | None = None,
+        vocab_size: int | None = None,
+        *,
+        eos_token_ids: Sequence[int] = (),
+        prompt_token_ids: Sequence[Sequence[int] | None] | None = None,
+        output_token_ids: Sequence[Sequence[int] | None] | None = None,
+        capacities: Capacities = _DEFAULT_CAPACITIES,
+    ) -> Self:
+        """Packs one row per request. Each unseeded request gets a fresh seed.
+
+        Args:
+            params: one per request.
+            padded_num_reqs: the number of rows. By default the next power of two, and at least 8.
+            vocab_size: columns of the logits from here on are padding. By default every column counts.
+            eos_token_ids: they stop every request without `ignore_eos`.
+            prompt_token_ids: one list per request, for `repetition_penalty`.
+            output_token_ids: one list per request: what it has generated so far.
+            capacities: the room for each request's lists.
+
+        Raises:
+            ValueError: naming the request and the field that does not fit.
+        """
+        if isinstance(params, SamplingParams):
+            raise ValueError("params must be a list of SamplingParams, one per request.")
+        if padded_num_reqs is None:
+            padded_num_reqs = next_bucket(len(params))
+        batch = HostBatch(_num_rows(padded_num_reqs, len(params)), vocab_size, capacities)
+        prompts = _per_request("prompt_token_ids", prompt_token_ids, len(params))
+        outputs = _per_request("output_token_ids", output_token_ids, len(params))
+        for row, (request, prompt, output) in enumerate(zip(params, prompts, outputs, strict=True)):
+            try:
+                batch.add(
+                    row,
+                    request,
+                    eos_token_ids=eos_token_ids,
+                    prompt_token_ids=prompt,
+                    output_token_ids=output,
+                )
+            except ValueError as error:
+                raise ValueError(f"Request {row}: {error}") from None
+        return cls._from_host(batch, None)
+
+    @classmethod
+    def from_input_batch(
+        cls,
+        input_batch: Any,
+        padded_num_reqs: int,
+        xla_device: Any,
+        generate_params_if_all_greedy: bool = False,
+        *,
+        capacities: Capacities = _DEFAULT_CAPACITIES,
+    ) -> Self:
+        """Packs vLLM's `InputBatch`, with the signature of vLLM's own class.
+
+        Args:
+            input_batch: docs/sampling.md lists the fields that are read. None is written.
+            padded_num_reqs: the number of rows.
+            xla_device: a JAX device, torch's CPU device, or None for JAX's default.
+            generate_params_if_all_greedy: read temperature and filters even if the batch is all greedy.
+            capacities: the room for each request's lists.
+        """
+        num_rows = _num_rows(padded_num_reqs, input_batch.num_reqs)
+        batch = read_input_batch(
+            input_batch, num_rows, capacities, read_filters_if_all_greedy=generate_params_if_all_greedy
+        )
+        return cls._from_host(batch, _jax_device(xla_device))
+
+    @classmethod
+    def _from_host(cls, batch: HostBatch, device: jax.Device | None) -> Self:
+        packed, tables = device_cache.upload(batch, device)
+        return cls(packed, tables, batch.vocab_size, batch.capacities, _Flags.of(batch.packed))
+
+    def advance(self, token_ids: Any) -> Self:  # i32[B] or i32[B, n]
+        """Returns the metadata with these tokens appended to each request's output. -1 is skipped."""
+        token_ids = as_integers("token_ids", token_ids)
+        if token_ids.ndim not in (1, 2) or token_ids.shape[0] != self.padded_num_reqs:
+            rows = self.padded_num_reqs
+            raise ValueError(f"{token_ids.shape=} must be ({rows},) or ({rows}, n).")
+        packed, changed = history.append_tokens(self._packed, self._tables, token_ids)
+        return dataclasses.replace(self, _packed=packed, _tables=self._tables._replace(**changed))
+
+    @property
+    def padded_num_reqs(self) -> int:
+        return self._packed.shape[0]
+
+    @property
+    def temperature(self) -> jax.Array:  # f32[B]
+        return self._columns().temperature
+
+    @property
+    def min_p(self) -> jax.Array:  # f32[B]
+        return self._columns().min_p
+
+    @property
+    def top_k(self) -> jax.Array:  # i32[B]
+        return self._columns().top_k
+
+    @property
+    def top_p(self) -> jax.Array:  # f32[B]
+        return self._columns().top_p
+
+    @property
+    def generators(self) -> dict[int, Any]:
+        """Always empty, as in vLLM on TPU. Seeds are part of the arrays."""
+        return {}
+
+    @property
+    def all_greedy(self) -> bool:
+        return self._flags.all_greedy
+
+    @property
+    def logprobs(self) -> bool:
+        """Whether any request asks for logprobs."""
+        return self._flags.logprobs
+
+    @property
+    def no_penalties(self) -> bool:
+        return self._flags.no_penalties
+
+    @functools.cached_property
+    def _flags(self) -> _Flags:
+        # The flags stay out of the pytree: there they would either key the compile cache or come back
+        # stale from it. So metadata that a jitted function returned reads them from the device, once.
+        return self._known_flags or _Flags.of(np.ascontiguousarray(jax.device_get(self._packed)))
+
+    def _columns(self) -> Settings:
+        if isinstance(self._packed, jax.core.Tracer):
+            return settings_of(self)
+        key = id(self._packed)
+        if key not in _public_columns:
+            with jax.ensure_compile_time_eval():  # never cache a tracer
+                _public_columns[key] = _unpack_settings(self._packed)
+            weakref.finalize(self._packed, _public_columns.pop, key, None)
+        return _public_columns[key]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(padded_num_reqs={self.padded_num_reqs}, vocab_size={self.vocab_size})"
+
+
+jax.tree_util.register_dataclass(
+    TPUSupportedSamplingMetadata,
+    data_fields=["_packed", "_tables"],
+    meta_fields=["vocab_size", "capacities"],
+    drop_fields=["_known_flags"],
+)
+
+
+# The rest of the package reads the arrays through these functions, which keeps their layout out of the
+# class's public surface.
+
+
+def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
+    return layout.unpack_settings(meta._packed)
+
+
+def tables_of(meta: TPUSupportedSamplingMetadata) -> Tables:
+    return meta._tables
+
+
+def stop_token_ids_of(meta: TPUSupportedSamplingMetadata) -> jax.Array:  # i32[B, S], padded with -1
+    return meta._packed[:, layout.FIRST_STOP_COLUMN :]
+
+
+def replace_settings(
+    meta: TPUSupportedSamplingMetadata, **columns: jax.Array
+) -> TPUSupportedSamplingMetadata:
+    """Returns the metadata with the named int32 settings replaced."""
+    return dataclasses.replace(meta, _packed=layout.with_settings(meta._packed, **columns), _known_flags=None)
+
+
+def is_stop_token(meta: TPUSupportedSamplingMetadata, token_ids: jax.Array) -> jax.Array:  # [B, n] -> bool
+    return (token_ids >= 0) & jnp.any(token_ids[:, :, None] == stop_token_ids_of(meta)[:, None], axis=2)
+
+
+def as_integers(name: str, values: Any) -> Any:
+    """Returns an integer array that `jax.jit` takes as one argument, without compiling anything."""
+    if not isinstance(values, jax.Array):
+        values = np.asarray(values)
+        if values.size == 0 or values.dtype.kind in "iu":
+            values = values.astype(np.int32)
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, not {values.dtype}.")
+    return values
+
+
+def _num_rows(padded_num_reqs: int, num_reqs: int) -> int:
+    return parse_integer("padded_num_reqs", padded_num_reqs, low=max(num_reqs, 1))
+
+
+def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> list[Sequence[int]]:
+    if lists is None:
+        return [()] * num_reqs
+    if len(lists) != num_reqs:
+        raise ValueError(f"{name} has {len(lists)} lists, but there are {num_reqs} requests.")
+    return [() if tokens is None else tokens for tokens in lists]
+
+
+def _jax_device(device: Any) -> jax.Device | None:
+    if device is None or isinstance(device, jax.Device):
+        return device
+    if str(device).partition(":")[0] == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    raise ValueError(f"xla_device={device!r} is not supported: pass a JAX device or torch's CPU device.")

@@ -1,0 +1,1 @@
+"""TPU kernels. `draw.draw` is the entry point."""

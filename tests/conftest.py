@@ -1,0 +1,66 @@
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+# Before jax is imported: libtpu must compile for a TPU without looking for one.
+if importlib.util.find_spec("libtpu"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+DATA = Path(os.environ.get("TPU_SPEC_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_executables():
+    """Thousands of live CPU executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        "xla",
+        pytest.param("pallas", marks=pytest.mark.slow),
+        pytest.param("triton", marks=pytest.mark.slow),
+    ]
+)
+def implementation(request):
+    """Every back end. Off their own chips, Pallas and Triton run interpreted."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        pytest.importorskip("torch")
+    return request.param
+
+
+@pytest.fixture
+def bulk_implementation(implementation):
+    """The back ends that can make thousands of draws here."""
+    if implementation == "triton" and jax.default_backend() != "gpu":
+        pytest.skip("too many draws for Triton's interpreter; this runs on a GPU")
+    return implementation
+
+
+@pytest.fixture(scope="session")
+def real_logits():
+    """64 rows from SmolLM2-135M-Instruct, bfloat16 [64, 49152]."""
+    if not (DATA / "logits.npy").exists():
+        pytest.skip("no logits.npy: set TPU_SPEC_TEST_DATA to its folder")
+    return np.load(DATA / "logits.npy").view(ml_dtypes.bfloat16)

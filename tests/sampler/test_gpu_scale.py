@@ -1,0 +1,46 @@
+"""Checks that need a GPU's size and speed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import oracle
+from tests.sampler.harness import GREEDY
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+def tail_draws(vocab_size, tail_logit, num_draws, implementation, rows=2000):
+    """Returns the draws that miss id 0, which has a logit of 0."""
+    logits = jnp.full((rows, vocab_size), tail_logit, jnp.float32).at[:, 0].set(0)
+    meta = TPUSupportedSamplingMetadata.from_params([SamplingParams(seed=s) for s in range(rows)], rows)
+    steps = (
+        sample(logits, meta, np.full(rows, p), implementation=implementation)
+        for p in range(num_draws // rows)
+    )
+    drawn = np.concatenate([out.token_ids for out in steps])
+    return drawn[drawn != 0]
+
+
+@pytest.mark.parametrize("name", ["triton", "xla"])
+def test_tokens_19_nats_down_are_drawn(name):
+    assert abs(len(tail_draws(131_072, -19, 100_000, name)) - 73.4) < 3.5 * 8.6
+
+
+def test_150000_tokens_that_share_a_ten_thousandth_are_drawn_at_that_rate():
+    misses = tail_draws(150_001, np.log(1e-4 / (1 - 1e-4) / 150_000), 10_000_000, "triton")
+    print(f"{len(misses)} tail draws of 10,000,000; 1,000 expected")
+    assert abs(len(misses) - 1000) < 3.5 * 1000**0.5
+    assert oracle.chi_square_p(np.bincount((misses - 1) // 7500), np.full(20, 1 / 20)) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["triton", "xla"])
+def test_more_than_two_to_the_31_logits(name):
+    rows, vocab_size = 16_400, 131_072
+    logits = jax.jit(lambda: (jnp.arange(vocab_size) == jnp.arange(rows)[:, None]).astype(jnp.bfloat16))()
+    for request in (GREEDY, SamplingParams(temperature=0, logprobs=0)):
+        meta = TPUSupportedSamplingMetadata.from_params([request] * rows, rows, vocab_size)
+        out = sample(logits, meta, np.zeros(rows, np.int32), implementation=name)
+        np.testing.assert_array_equal(out.token_ids, np.arange(rows))

@@ -1,0 +1,71 @@
+"""Picks the function that draws. `metadata.draw_params.DrawParams` states what each must do."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import jax
+from jax import lax
+
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.sampling import reference, xla
+
+Draw = Callable[[jax.Array, DrawParams, int], jax.Array]
+
+
+def _pallas(logits: jax.Array, params: DrawParams, vocab_size: int, *, interpret: bool) -> jax.Array:
+    from tpu_spec.pallas_kernels import draw  # Pallas takes a while to import
+
+    return draw.draw(logits, params, vocab_size, interpret=interpret)
+
+
+def _triton(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
+    from tpu_spec.triton_kernels import jax_call  # optional, and it loads torch
+
+    return jax_call.draw(logits, params, vocab_size)
+
+
+def _by_platform(**draws: Draw) -> Draw:
+    """Chooses when the program is lowered, so that a CPU machine can compile for a TPU."""
+
+    def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
+        branches = {name: lambda *args, fn=fn: fn(*args, vocab_size) for name, fn in draws.items()}
+        return lax.platform_dependent(logits, params, **branches)
+
+    return draw
+
+
+_compiled_pallas = functools.partial(_pallas, interpret=False)
+_BACK_ENDS: dict[str, Draw] = {
+    "pallas": _by_platform(tpu=_compiled_pallas, default=functools.partial(_pallas, interpret=True)),
+    "triton": _triton,
+    "xla": xla.draw,
+    "reference": reference.draw,
+}
+IMPLEMENTATIONS = tuple(_BACK_ENDS)
+
+
+def resolve(implementation: str | None) -> Draw:
+    """Returns the named back end, or for None the fastest one for the device.
+
+    Raises:
+        ValueError: if the name is unknown, or the back end cannot run on this machine.
+    """
+    if implementation is None:
+        has_triton = jax.default_backend() == "gpu" and _why_no_triton() is None
+        return _by_platform(
+            tpu=_compiled_pallas, default=xla.draw, **({"cuda": _triton} if has_triton else {})
+        )
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(f"{implementation=} must be None or one of {', '.join(IMPLEMENTATIONS)}.")
+    if implementation == "triton" and (reason := _why_no_triton()):
+        raise ValueError(f"implementation='triton' {reason}. Install tpu-spec[cuda] on a GPU, or use 'xla'.")
+    return _BACK_ENDS[implementation]
+
+
+def _why_no_triton() -> str | None:
+    if missing := [name for name in ("triton", "torch") if importlib.util.find_spec(name) is None]:
+        return f"needs {' and '.join(missing)}"
+    from tpu_spec.triton_kernels import jax_call
+
+    return jax_call.why_unavailable()

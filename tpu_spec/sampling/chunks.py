@@ -1,0 +1,61 @@
+"""Walks flat rows of logits in chunks of whole requests, so that temporaries stay within a budget."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.sampling.row_blocks import slice_rows
+
+DEFAULT_CHUNK_BYTES = 192 << 20
+# The most copies of a row, in float32, that the compilers keep alive at once. The tests check the bound.
+_LIVE_COPIES = 8
+
+PerRow = TypeVar("PerRow")
+
+
+def rows_per_chunk(
+    max_chunk_bytes: int, vocab_size: int, meta: TPUSupportedSamplingMetadata, rows_per_request: int
+) -> int:
+    """Returns how many rows fit the budget. A chunk always has room for one whole request."""
+    metadata_words = sum(leaf.shape[1] for leaf in jax.tree.leaves(meta))
+    row_bytes = 4 * (_LIVE_COPIES * vocab_size + 4 * metadata_words)
+    return max(max_chunk_bytes // row_bytes, rows_per_request)
+
+
+def next_chunk_end(cu_num_logits: jax.Array, first: jax.Array, chunk_rows: int) -> jax.Array:
+    """Returns the request after the last one that fits a chunk starting at request `first`."""
+    num_fitting = jnp.sum(cu_num_logits[1:] <= cu_num_logits[first] + chunk_rows)
+    return jnp.maximum(num_fitting, first + 1)
+
+
+def map_chunks(
+    process: Callable[[Any, int], PerRow],
+    unprocessed: PerRow,  # a pytree of [R, ...]: the result for rows that belong to no request
+    cu_num_logits: jax.Array,  # i32[B + 1]
+    chunk_rows: int,
+) -> PerRow:
+    """Gathers `process(start, size)`, the results of the rows from `start` on, over all requests."""
+    num_rows = len(jax.tree.leaves(unprocessed)[0])
+    if num_rows <= chunk_rows:
+        return process(0, num_rows)
+
+    def process_next(state: tuple[jax.Array, PerRow]) -> tuple[jax.Array, PerRow]:
+        first, results = state
+        end = next_chunk_end(cu_num_logits, first, chunk_rows)
+        start = jnp.clip(cu_num_logits[first], 0, num_rows - chunk_rows)
+        rows = start + jnp.arange(chunk_rows)
+        is_owned = (rows >= cu_num_logits[first]) & (rows < cu_num_logits[end])
+
+        def store(result: jax.Array, chunk: jax.Array) -> jax.Array:
+            mask = is_owned.reshape(-1, *[1] * (chunk.ndim - 1))
+            merged = jnp.where(mask, chunk, slice_rows(result, start, chunk_rows))
+            return lax.dynamic_update_slice_in_dim(result, merged, start, axis=0)
+
+        return end, jax.tree.map(store, results, process(start, chunk_rows))
+
+    num_requests = len(cu_num_logits) - 1
+    return lax.while_loop(lambda state: state[0] < num_requests, process_next, (jnp.int32(0), unprocessed))[1]

@@ -1,0 +1,112 @@
+"""The chosen token's logprob and rank, and the most likely tokens, without sorting."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.sampling import kept_set
+
+LOGPROBS_MODES = ("raw", "processed")
+_BLOCK = 128
+
+
+class Logprobs(NamedTuple):
+    """Logprobs of drawn tokens. `...` is the shape of the token ids, and N is `Capacities.max_logprobs`.
+
+    What a request did not ask for, or has no token for, holds a logprob of -inf, rank 0 and id -1.
+    """
+
+    sampled: jax.Array  # f32[...]
+    rank: jax.Array  # i32[...]: how many tokens are at or above the chosen one
+    top_token_ids: jax.Array  # i32[..., N], best first
+    top_logprobs: jax.Array  # f32[..., N]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], width: int) -> Self:
+        return cls(
+            sampled=jnp.full(shape, -jnp.inf, jnp.float32),
+            rank=jnp.zeros(shape, jnp.int32),
+            top_token_ids=jnp.full((*shape, width), -1, jnp.int32),
+            top_logprobs=jnp.full((*shape, width), -jnp.inf, jnp.float32),
+        )
+
+
+def only_where(is_wanted: jax.Array, logprobs: Logprobs) -> Logprobs:
+    """Empties the other entries."""
+    empty = Logprobs.empty(is_wanted.shape, logprobs.top_logprobs.shape[-1])
+    masks = (is_wanted, is_wanted, is_wanted[..., None], is_wanted[..., None])
+    return Logprobs(*map(jnp.where, masks, logprobs, empty))
+
+
+def compute_logprobs(
+    logits: jax.Array,  # f32[R, V]
+    filters: DrawParams | None,  # None: the softmax of the logits as they are
+    token_ids: jax.Array,  # i32[R]; negative where the row failed
+    num_logprobs: jax.Array,  # i32[R]; -1 where none are wanted
+    width: int,
+) -> Logprobs:
+    token_ids = token_ids[:, None]
+    ids = jnp.arange(logits.shape[1])
+    best, best_id = kept_set.best_token(logits)
+    scale: jax.Array | float = 1.0
+    if filters is not None:
+        # A kernel may have rounded the nucleus's edge the other way, so its token always counts as kept.
+        is_kept = (kept_set.kept_scores(logits, filters) > -jnp.inf) | (ids == token_ids)
+        logits = jnp.where(is_kept, logits, -jnp.inf)
+        scale = jnp.where(filters.scale > 0, filters.scale, 1.0)[:, None]
+
+    def scores_of(values: jax.Array, at: jax.Array) -> jax.Array:
+        return jnp.where(at == best_id, 0.0, jnp.where(best == jnp.inf, -jnp.inf, (values - best) * scale))
+
+    log_total = jnp.log(jnp.exp(scores_of(logits, ids)).sum(axis=1, keepdims=True))
+    chosen = jnp.take_along_axis(logits, token_ids, axis=1, mode="clip")
+    top_logits, top_ids = _top_tokens(logits, num_logprobs.max(), width)
+    is_listed = (jnp.arange(width) < num_logprobs[:, None]) & (top_logits > -jnp.inf)
+    logprobs = Logprobs(
+        sampled=(scores_of(chosen, token_ids) - log_total)[:, 0],
+        rank=(logits >= chosen).sum(axis=1, dtype=jnp.int32),
+        top_token_ids=jnp.where(is_listed, top_ids, -1),
+        top_logprobs=jnp.where(is_listed, scores_of(top_logits, top_ids) - log_total, -jnp.inf),
+    )
+    return only_where((num_logprobs >= 0) & (token_ids[:, 0] >= 0), logprobs)
+
+
+def _top_tokens(logits: jax.Array, count: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the first `count` logits in rank and their ids, each [R, width].
+
+    They lie in the `count` blocks with the largest maxima, so only those blocks are searched.
+    """
+    num_rows, vocab_size = logits.shape
+    if vocab_size <= width * _BLOCK:
+        return _take_best(logits, jnp.arange(vocab_size), count, width)
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(num_rows, -1, _BLOCK)
+    maxima, block_ids = _take_best(blocks.max(axis=2), jnp.arange(blocks.shape[1]), count, width)
+    members = jnp.take_along_axis(blocks, block_ids[:, :, None], axis=1, mode="clip")
+    members = jnp.where(maxima[:, :, None] > -jnp.inf, members, -jnp.inf)
+    member_ids = block_ids[:, :, None] * _BLOCK + jnp.arange(_BLOCK)
+    return _take_best(members.reshape(num_rows, -1), member_ids.reshape(num_rows, -1), count, width)
+
+
+def _take_best(
+    values: jax.Array, ids: jax.Array, count: jax.Array, width: int
+) -> tuple[jax.Array, jax.Array]:
+    def take(place: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        values, best_values, best_ids = state
+        best = values.max(axis=1, keepdims=True)
+        best_id = jnp.where(values == best, ids, jnp.iinfo(jnp.int32).max).min(axis=1, keepdims=True)
+        is_place = jnp.arange(width) == place
+        return (
+            jnp.where(ids == best_id, -jnp.inf, values),
+            jnp.where(is_place, best, best_values),
+            jnp.where(is_place, best_id, best_ids),
+        )
+
+    empty = Logprobs.empty((len(values),), width)
+    _, best_values, best_ids = lax.fori_loop(
+        0, count, take, (values, empty.top_logprobs, empty.top_token_ids)
+    )
+    return best_values, best_ids

@@ -1,0 +1,97 @@
+"""The path that `sample` and `verify` share: flat rows of logits to a token and logprobs each."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.metadata.draw_params import DrawParams, Status
+from tpu_spec.metadata.layout import Settings
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.sampling import adjust, backends, chunks
+from tpu_spec.sampling.logprobs import Logprobs, compute_logprobs
+from tpu_spec.sampling.row_blocks import slice_rows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What is fixed when a program is compiled."""
+
+    vocab_size: int
+    logprobs_mode: str
+    implementation: str | None
+    max_chunk_bytes: int = chunks.DEFAULT_CHUNK_BYTES
+
+
+class Rows(NamedTuple):
+    """What each row of logits stands for, all [R]. A request's rows are consecutive."""
+
+    request: jax.Array  # i32
+    offset: jax.Array  # i32: how many of the request's drafts come before this row
+    params: DrawParams
+
+
+# Takes a chunk's adjusted logits and its rows. Returns the logits and parameters to draw with, and the
+# tokens that need no draw (negative elsewhere).
+Redirect = Callable[[jax.Array, Rows], tuple[jax.Array, DrawParams, jax.Array]]
+
+
+def key_words(settings: Settings, stream: jax.Array, positions: jax.Array) -> list[jax.Array]:
+    """Returns the arguments of `noise.row_key`."""
+    words = (settings.seed_low, settings.seed_high, stream, positions)
+    return [lax.bitcast_convert_type(word.astype(jnp.int32), jnp.uint32) for word in words]
+
+
+def draw_rows(
+    logits: jax.Array,  # [R, >=V]
+    rows: Rows,
+    cu_num_logits: jax.Array,  # i32[B + 1]
+    meta: TPUSupportedSamplingMetadata,
+    draft_token_ids: jax.Array,  # i32[B, K]
+    grammar_bitmask: jax.Array | None,  # i32[R, V / 32]
+    options: Options,
+    redirect: Redirect | None = None,
+) -> tuple[jax.Array, Logprobs]:
+    """Returns each row's token, or minus its `Status`, and its logprobs."""
+    draw = backends.resolve(options.implementation)
+    vocab_size, width, num_drafts = options.vocab_size, meta.capacities.max_logprobs, draft_token_ids.shape[1]
+    no_logprobs = Logprobs.empty((len(logits),), width)
+
+    def process(start: Any, size: int) -> tuple[jax.Array, Logprobs]:
+        raw, chunk, grammar = jax.tree.map(
+            lambda x: slice_rows(x, start, size), (logits, rows, grammar_bitmask)
+        )
+        row_meta = jax.tree.map(lambda x: x[chunk.request], meta)
+        if num_drafts:
+            drafts = draft_token_ids[chunk.request]
+            row_meta = row_meta.advance(jnp.where(jnp.arange(num_drafts) < chunk.offset[:, None], drafts, -1))
+        adjusted = adjust.adjust_logits(raw[:, :vocab_size].astype(jnp.float32), row_meta, grammar)
+        if redirect is None:
+            tokens = draw(adjusted, chunk.params, vocab_size)
+        else:
+            redirected, params, decided = redirect(adjusted, chunk)
+            tokens = jnp.where(decided >= 0, decided, draw(redirected, params, vocab_size))
+        tokens = jnp.where(adjust.history_overflowed(row_meta), -Status.HISTORY_FULL, tokens)
+        wanted = settings_of(row_meta).num_logprobs
+
+        def logprobs() -> Logprobs:
+            if options.logprobs_mode == "raw":
+                return compute_logprobs(raw[:, :vocab_size].astype(jnp.float32), None, tokens, wanted, width)
+            return compute_logprobs(adjusted, chunk.params, tokens, wanted, width)
+
+        return tokens, lax.cond(jnp.any(wanted >= 0), logprobs, lambda: Logprobs.empty((size,), width))
+
+    def in_chunks() -> tuple[jax.Array, Logprobs]:
+        chunk_rows = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, meta, num_drafts + 1)
+        unprocessed = (jnp.zeros(len(logits), jnp.int32), no_logprobs)
+        return chunks.map_chunks(process, unprocessed, cu_num_logits, chunk_rows)
+
+    if redirect is not None:
+        return in_chunks()
+    # A batch with nothing but temperature and filters goes straight to the kernel, in its own dtype.
+    settings = settings_of(meta)
+    has_extras = adjust.needs_adjusting(settings, grammar_bitmask) | jnp.any(settings.num_logprobs >= 0)
+    return lax.cond(has_extras, in_chunks, lambda: (draw(logits, rows.params, vocab_size), no_logprobs))

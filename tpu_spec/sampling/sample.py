@@ -1,0 +1,126 @@
+"""`sample` and `processed_logits`."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec import noise
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.sampling import adjust, arguments, kept_set
+from tpu_spec.sampling.logprobs import Logprobs
+from tpu_spec.sampling.rows import Options, Rows, draw_rows, key_words
+
+# Up to here float32 holds logit / T to 1e-4. Beyond it, the row's maximum is subtracted first.
+_LARGEST_UNSHIFTED = 2.0**10
+
+
+class SampleOutput(NamedTuple):
+    token_ids: jax.Array  # i32[B]; -1 where the row failed
+    status: jax.Array  # i32[B]: a `Status`, 0 for ok
+    logprobs: Logprobs  # [B] and [B, N]
+
+
+def sample(
+    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,  # i32[B]
+    *,
+    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
+    stream: int | jax.Array = 0,
+    logprobs_mode: str = "raw",
+    implementation: str | None = None,
+) -> SampleOutput:
+    """Draws one token per row. It works bare and inside `jax.jit`.
+
+    Args:
+        logits: one row per padded request. Padding rows are greedy.
+        meta: the requests. Call `meta.advance(out.token_ids)` before the next step.
+        positions: the index in its sequence of each token being drawn. It only keys the noise.
+        grammar_bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
+        stream: selects independent noise; one int, or one per row.
+        logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
+        implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
+    """
+    num_rows = arguments.check_meta(meta)
+    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
+    arguments.check_logprobs_mode(logprobs_mode)
+    return _sample(
+        logits,
+        meta,
+        arguments.integers("positions", positions, (num_rows,)),
+        arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
+        arguments.one_or_per_row("stream", stream, num_rows),
+        Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode, implementation=implementation),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _sample(
+    logits: jax.Array,
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,
+    grammar_bitmask: jax.Array | None,
+    stream: jax.Array,
+    options: Options,
+) -> SampleOutput:
+    num_rows, settings = len(logits), settings_of(meta)
+    params = DrawParams.of(
+        settings, noise.row_key(*key_words(settings, stream, positions)), options.vocab_size
+    )
+    results, logprobs = draw_rows(
+        logits,
+        Rows(request=jnp.arange(num_rows), offset=jnp.zeros(num_rows, jnp.int32), params=params),
+        jnp.arange(num_rows + 1),
+        meta,
+        jnp.zeros((num_rows, 0), jnp.int32),
+        arguments.flat_grammar_bitmask(grammar_bitmask, options.vocab_size),
+        options,
+    )
+    return SampleOutput(jnp.maximum(results, -1), jnp.maximum(-results, 0), logprobs)
+
+
+def processed_logits(
+    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
+    meta: TPUSupportedSamplingMetadata,
+    *,
+    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
+) -> jax.Array:  # f32[B, V]
+    """Returns logits whose softmax is the distribution that `sample` draws from.
+
+    They are the logits after bias and penalties, divided by the temperature, and -inf outside the kept
+    set. A greedy row keeps its best token alone, and a row that would fail keeps none. Where the quotient
+    would lose precision, as at a temperature of 1e-7, the row's maximum is subtracted first.
+    """
+    num_rows = arguments.check_meta(meta)
+    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
+    grammar_bitmask = arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size)
+    return _processed_logits(logits, meta, grammar_bitmask, vocab_size)
+
+
+@functools.partial(jax.jit, static_argnames="vocab_size")
+def _processed_logits(
+    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
+) -> jax.Array:
+    adjusted, scores = kept_logits(logits, meta, grammar_bitmask, vocab_size)
+    temperature = settings_of(meta).temperature[:, None]
+    quotients = adjusted / jnp.where(temperature > 0, temperature, 1.0)
+    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= _LARGEST_UNSHIFTED
+    return jnp.where(is_precise & (scores > -jnp.inf), quotients, scores)
+
+
+def kept_logits(
+    logits: jax.Array,  # [B, >=V]
+    meta: TPUSupportedSamplingMetadata,
+    grammar_bitmask: jax.Array | None,
+    vocab_size: int,
+) -> tuple[jax.Array, jax.Array]:  # f32[B, V] each
+    """Returns the kept set twice, with -inf outside it: before the temperature, and as `kept_scores`."""
+    grammar_bitmask = arguments.flat_grammar_bitmask(grammar_bitmask, vocab_size)
+    adjusted = adjust.adjust_logits(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
+    no_key = jnp.zeros(len(logits), jnp.uint32)
+    scores = kept_set.kept_scores(adjusted, DrawParams.of(settings_of(meta), (no_key, no_key), vocab_size))
+    scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)
+    return jnp.where(scores > -jnp.inf, adjusted, -jnp.inf), scores

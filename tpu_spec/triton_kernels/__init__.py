@@ -1,0 +1,1 @@
+"""GPU kernels. `jax_call.draw` is the entry point."""

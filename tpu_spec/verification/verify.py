@@ -1,0 +1,193 @@
+"""`verify`: draws a token at every draft position, and emits them as far as the drafts agree."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_spec import noise
+from tpu_spec.metadata.draw_params import DrawParams, Status
+from tpu_spec.metadata.params import parse_integer
+from tpu_spec.metadata.sampling_metadata import (
+    TPUSupportedSamplingMetadata,
+    as_integers,
+    is_stop_token,
+    settings_of,
+)
+from tpu_spec.sampling import arguments
+from tpu_spec.sampling.chunks import DEFAULT_CHUNK_BYTES
+from tpu_spec.sampling.logprobs import Logprobs, only_where
+from tpu_spec.sampling.rows import Options, Rows, draw_rows, key_words
+from tpu_spec.verification.ratio_tests import redirect_to_residual
+
+METHODS = ("coupled", "rejection", "block")
+
+
+class VerifyOutput(NamedTuple):
+    token_ids: jax.Array  # i32[B, K + 1], padded with -1
+    logprobs: Logprobs  # [B, K + 1] and [B, K + 1, N]
+    num_sampled: jax.Array  # i32[B]: the tokens emitted
+    num_rejected: jax.Array  # i32[B]: real drafts + 1 - num_sampled; 0 for padding and in prefill
+    status: jax.Array  # i32[B]: the `Status` of the last position reached
+
+
+def verify(
+    target_logits: jax.Array,  # [B, K + 1, >=V], or with `cu_num_logits` [R, >=V]
+    draft_token_ids: jax.Array,  # i32[B, K]
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,  # i32[B]
+    *,
+    draft_logits: jax.Array | None = None,  # [B, K, >=V]
+    method: str = "coupled",
+    grammar_bitmask: jax.Array | None = None,  # i32[B, K + 1, V / 32], or i32[R, V / 32]
+    logprobs_mode: str = "raw",
+    implementation: str | None = None,
+    cu_num_logits: jax.Array | None = None,  # i32[B + 1]
+    in_prefill: jax.Array | None = None,  # bool[B]
+    max_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+) -> VerifyOutput:
+    """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
+
+    Args:
+        target_logits: a request's row i follows its drafts 0 to i - 1.
+        draft_token_ids: a request's drafts end at its first -1.
+        meta: the requests, without this step's drafts. Call `meta.advance(res.token_ids)` afterwards.
+        positions: the index in its sequence of each request's first token being drawn.
+        draft_logits: for "rejection" and "block", the logits that the drafts were really drawn from:
+            before the temperature, in target ids, and -inf where filtered. "coupled" has no need of them.
+        method: "coupled" emits the tokens that `sample` would. "rejection" and "block" emit the same
+            distribution. For "block" with `draft_logits`, draft with a `stream` that is new in each round.
+        grammar_bitmask: one mask per row of `target_logits`, as for `sample`.
+        logprobs_mode: as for `sample`.
+        implementation: as for `sample`.
+        cu_num_logits: for flat logits, where request b owns at most K + 1 rows, from [b] up to [b + 1].
+        in_prefill: requests that emit nothing yet. See `gather_drafts`.
+        max_chunk_bytes: a bound on the temporaries. At least one whole request is processed at a time.
+    """
+    num_reqs = arguments.check_meta(meta)
+    arguments.check_choice("method", method, METHODS)
+    arguments.check_logprobs_mode(logprobs_mode)
+    draft_token_ids = as_integers("draft_token_ids", draft_token_ids)
+    if draft_token_ids.ndim != 2 or len(draft_token_ids) != num_reqs:
+        raise ValueError(f"draft_token_ids has shape {draft_token_ids.shape}, but must be ({num_reqs}, K).")
+    num_drafts = draft_token_ids.shape[1]
+    leading = (num_reqs, num_drafts + 1) if cu_num_logits is None else (None,)
+    vocab_size = arguments.check_logits("target_logits", target_logits, leading, meta.vocab_size)
+    if draft_logits is not None:
+        arguments.check_logits("draft_logits", draft_logits, (num_reqs, num_drafts), vocab_size)
+    if cu_num_logits is not None:
+        cu_num_logits = arguments.integers("cu_num_logits", cu_num_logits, (num_reqs + 1,))
+    if in_prefill is not None and np.shape(in_prefill) != (num_reqs,):
+        raise ValueError(f"in_prefill has shape {np.shape(in_prefill)}, but must be ({num_reqs},).")
+    options = Options(
+        vocab_size=vocab_size,
+        logprobs_mode=logprobs_mode,
+        implementation=implementation,
+        max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
+    )
+    return _verify(
+        target_logits,
+        draft_token_ids,
+        meta,
+        arguments.integers("positions", positions, (num_reqs,)),
+        draft_logits if method != "coupled" and num_drafts else None,
+        arguments.check_grammar_bitmask(grammar_bitmask, target_logits.shape[:-1], vocab_size),
+        cu_num_logits,
+        in_prefill,
+        method,
+        options,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("method", "options"))
+def _verify(
+    logits: jax.Array,
+    drafts: jax.Array,
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,
+    draft_logits: jax.Array | None,
+    grammar_bitmask: jax.Array | None,
+    cu_num_logits: jax.Array | None,
+    in_prefill: jax.Array | None,
+    method: str,
+    options: Options,
+) -> VerifyOutput:
+    num_reqs, num_drafts = drafts.shape
+    logits = logits.reshape(-1, logits.shape[-1])
+    row_ids, slots = jnp.arange(len(logits)), jnp.arange(num_drafts + 1)
+    if cu_num_logits is None:
+        cu_num_logits, request = jnp.arange(num_reqs + 1) * (num_drafts + 1), row_ids // (num_drafts + 1)
+    else:
+        cu_num_logits = cu_num_logits.astype(jnp.int32)
+        request = jnp.sum(row_ids[:, None] >= cu_num_logits[1:-1], axis=1)
+    num_rows = jnp.diff(cu_num_logits)
+    is_draft = _leading_run(drafts >= 0) & (slots[1:] < num_rows[:, None])
+    drafts = jnp.where(is_draft, drafts.astype(jnp.int32), -1)
+
+    redirect = None
+    if draft_logits is not None:
+        redirect = functools.partial(
+            redirect_to_residual,
+            draft_token_ids=drafts,
+            draft_logits=draft_logits,
+            is_block=method == "block",
+        )
+    rows = _describe_rows(meta, positions, request, row_ids - cu_num_logits[request], method, options)
+    grammar_bitmask = arguments.flat_grammar_bitmask(grammar_bitmask, options.vocab_size)
+    per_row = draw_rows(logits, rows, cu_num_logits, meta, drafts, grammar_bitmask, options, redirect)
+    row_of_slot = cu_num_logits[:-1, None] + slots
+    results, logprobs = jax.tree.map(lambda x: jnp.take(x, row_of_slot, axis=0, mode="clip"), per_row)
+
+    is_misshapen = (num_rows < 0) | (num_rows > num_drafts + 1) | (cu_num_logits[1:] > len(logits))
+    results = jnp.where(is_misshapen[:, None], -Status.TOO_MANY_ROWS, results)
+    is_live = (settings_of(meta).is_request != 0) & (num_rows != 0)
+    if in_prefill is not None:
+        is_live &= ~jnp.asarray(in_prefill, bool)
+    return _emit(results, logprobs, drafts, meta, is_live)
+
+
+def _describe_rows(
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,  # i32[B]
+    request: jax.Array,  # i32[R]
+    offset: jax.Array,  # i32[R]
+    method: str,
+    options: Options,
+) -> Rows:
+    settings = jax.tree.map(lambda column: column[request], settings_of(meta))
+    first_position = positions[request]
+    if method == "coupled":
+        key = noise.row_key(*key_words(settings, jnp.zeros_like(offset), first_position + offset))
+    else:
+        # The drafter must not share this noise. And `block` looks at positions that it does not reach,
+        # so a later round must not see the same noise there: the round's first position is the stream.
+        # Without draft logits q is one-hot, and both tests come down to comparing with such a draw.
+        key = noise.private_key(*key_words(settings, first_position, first_position + offset))
+    return Rows(request, offset, DrawParams.of(settings, key, options.vocab_size))
+
+
+def _emit(
+    results: jax.Array,  # i32[B, K + 1]: a token, or minus a status
+    logprobs: Logprobs,
+    drafts: jax.Array,  # i32[B, K]
+    meta: TPUSupportedSamplingMetadata,
+    is_live: jax.Array,  # bool[B]
+) -> VerifyOutput:
+    goes_on = (drafts >= 0) & (results[:, :-1] == drafts) & ~is_stop_token(meta, drafts)
+    is_reached = _leading_run(jnp.concatenate([is_live[:, None], goes_on], axis=1))
+    is_reached &= jnp.arange(results.shape[1]) < settings_of(meta).max_tokens_left[:, None]
+    is_emitted = is_reached & (results >= 0)
+    num_sampled = is_emitted.sum(axis=1, dtype=jnp.int32)
+    return VerifyOutput(
+        token_ids=jnp.where(is_emitted, results, -1),
+        logprobs=only_where(is_emitted, logprobs),
+        num_sampled=num_sampled,
+        num_rejected=jnp.where(is_live, (drafts >= 0).sum(axis=1, dtype=jnp.int32) + 1 - num_sampled, 0),
+        status=jnp.where(is_reached, jnp.maximum(-results, 0), 0).max(axis=1),
+    )
+
+
+def _leading_run(flags: jax.Array) -> jax.Array:  # bool[B, n]
+    return jnp.cumsum(~flags, axis=1) == 0
