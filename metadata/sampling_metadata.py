@@ -207,6 +207,13 @@ jax.tree_util.register_dataclass(
 # class's public surface.
 
 
+def metadata_shape(num_rows: int, vocab_size: int, capacities: Capacities) -> TPUSupportedSamplingMetadata:
+    """Returns metadata whose leaves are `jax.ShapeDtypeStruct`, to compile with."""
+    batch = HostBatch(num_rows, vocab_size, capacities)
+    leaves: dict[str, Any] = {"packed": jax.ShapeDtypeStruct(batch.packed.shape, np.int32), **batch.shapes}
+    return TPUSupportedSamplingMetadata(leaves.pop("packed"), Tables(**leaves), vocab_size, capacities)
+
+
 def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
     return layout.unpack_settings(meta._packed)
 
@@ -217,13 +224,6 @@ def tables_of(meta: TPUSupportedSamplingMetadata) -> Tables:
 
 def stop_token_ids_of(meta: TPUSupportedSamplingMetadata) -> jax.Array:  # i32[B, S], padded with -1
     return meta._packed[:, layout.FIRST_STOP_COLUMN :]
-
-
-def replace_settings(
-    meta: TPUSupportedSamplingMetadata, **columns: jax.Array
-) -> TPUSupportedSamplingMetadata:
-    """Returns the metadata with the named int32 settings replaced."""
-    return dataclasses.replace(meta, _packed=layout.with_settings(meta._packed, **columns), _known_flags=None)
 
 
 def is_stop_token(meta: TPUSupportedSamplingMetadata, token_ids: jax.Array) -> jax.Array:  # [B, n] -> bool

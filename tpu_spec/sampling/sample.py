@@ -104,23 +104,11 @@ def processed_logits(
 def _processed_logits(
     logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
 ) -> jax.Array:
-    adjusted, scores = kept_logits(logits, meta, grammar_bitmask, vocab_size)
-    temperature = settings_of(meta).temperature[:, None]
-    quotients = adjusted / jnp.where(temperature > 0, temperature, 1.0)
-    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= _LARGEST_UNSHIFTED
-    return jnp.where(is_precise & (scores > -jnp.inf), quotients, scores)
-
-
-def kept_logits(
-    logits: jax.Array,  # [B, >=V]
-    meta: TPUSupportedSamplingMetadata,
-    grammar_bitmask: jax.Array | None,
-    vocab_size: int,
-) -> tuple[jax.Array, jax.Array]:  # f32[B, V] each
-    """Returns the kept set twice, with -inf outside it: before the temperature, and as `kept_scores`."""
+    settings, no_key = settings_of(meta), jnp.zeros(len(logits), jnp.uint32)
     grammar_bitmask = arguments.flat_grammar_bitmask(grammar_bitmask, vocab_size)
     adjusted = adjust.adjust_logits(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
-    no_key = jnp.zeros(len(logits), jnp.uint32)
-    scores = kept_set.kept_scores(adjusted, DrawParams.of(settings_of(meta), (no_key, no_key), vocab_size))
+    scores = kept_set.kept_scores(adjusted, DrawParams.of(settings, (no_key, no_key), vocab_size))
     scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)
-    return jnp.where(scores > -jnp.inf, adjusted, -jnp.inf), scores
+    quotients = adjusted / jnp.where(settings.temperature > 0, settings.temperature, 1.0)[:, None]
+    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= _LARGEST_UNSHIFTED
+    return jnp.where(is_precise & (scores > -jnp.inf), quotients, scores)

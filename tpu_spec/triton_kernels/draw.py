@@ -54,7 +54,7 @@ def launch(logits: Any, table: Any, results: Any, scratch: Any, vocab_size: int)
             num_spans,
         )
         num_rows = len(results[rows])
-        _summarise[(num_spans, num_rows)](*shared, num_warps=4)
+        _summarise[(num_spans, num_rows)](*shared, num_warps=1)  # so that no reduction crosses warps
         _select[(num_rows,)](*shared, results[rows], triton.next_power_of_2(num_spans), num_warps=8)
 
 

@@ -1,7 +1,7 @@
 """`verify`: draws a token at every draft position, and emits them as far as the drafts agree."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,13 @@ class VerifyOutput(NamedTuple):
     num_sampled: jax.Array  # i32[B]: the tokens emitted
     num_rejected: jax.Array  # i32[B]: real drafts + 1 - num_sampled; 0 for padding and in prefill
     status: jax.Array  # i32[B]: the `Status` of the last position reached
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], num_drafts: int, meta: TPUSupportedSamplingMetadata) -> Self:
+        """Returns a result in which nothing is emitted, with `shape` in place of [B]."""
+        slots, zeros = (*shape, num_drafts + 1), jnp.zeros(shape, jnp.int32)
+        logprobs = Logprobs.empty(slots, meta.capacities.max_logprobs)
+        return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros)
 
 
 def verify(

@@ -1,0 +1,87 @@
+"""The flags that describe an engine and a request. One that is not given keeps the library's default."""
+
+import argparse
+import dataclasses
+import json
+import warnings
+from typing import Any
+
+from tpu_spec.metadata.layout import Capacities
+from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.runtime.config import EngineConfig
+from tpu_spec.runtime.loading import DTYPES
+from tpu_spec.sampling.backends import IMPLEMENTATIONS
+from tpu_spec.sampling.logprobs import LOGPROBS_MODES
+from tpu_spec.verification.verify import METHODS
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--model", required=True, help="a Hugging Face Hub name or a folder")
+    add("--draft", help="'ngram', a smaller model's name or folder, or 'none' (the default)")
+    add("--num-speculative-tokens", "-k", type=int, metavar="K", help="drafts per step (default 4)")
+    add("--method", choices=METHODS, help="how drafts are verified (default coupled)")
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 elsewhere")
+    add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and output (default 2048)")
+    add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
+    add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
+    add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
+    add("--capacities", type=_json, metavar="JSON", help="room per request, as in '{\"max_logprobs\": 64}'")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default 1)")
+    add("--top-k", type=int, metavar="K", help="keep the K best tokens")
+    add("--top-p", type=float, metavar="P", help="keep the best tokens up to this mass")
+    add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
+    add("--seed", type=int, help="makes the output repeatable")
+    add("--repetition-penalty", type=float, metavar="X", help="for tokens in prompt or output (1 is off)")
+    add("--frequency-penalty", type=float, metavar="X", help="subtracted per use in the output")
+    add("--presence-penalty", type=float, metavar="X", help="subtracted once for a token in the output")
+    add("--logit-bias", type=_json, metavar="JSON", help="as in '{\"504\": -5}'")
+    add("--allowed-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
+    add("--bad-words-token-ids", type=_json, metavar="JSON", help="as in '[[5], [6, 7]]'")
+    add("--min-tokens", type=int, metavar="N", help="tokens before the output may stop")
+    add("--max-tokens", type=int, metavar="N", help="default: until --max-model-len")
+    add("--stop-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
+    add("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    add("--logprobs", type=int, metavar="N", help="with --json: each token's logprob and the N best")
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the keyword arguments of `Engine.from_pretrained`."""
+    options = _given(arguments, EngineConfig)
+    if "capacities" in options:
+        known = [field.name for field in dataclasses.fields(Capacities)]
+        if not isinstance(options["capacities"], dict) or options["capacities"].keys() - known:
+            raise ValueError(f"--capacities must be a JSON object with some of: {', '.join(known)}.")
+        options["capacities"] = Capacities(**options["capacities"])
+    draft = None if arguments.draft == "none" else arguments.draft
+    if draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
+        warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
+    return options | {"draft": draft, "dtype": arguments.dtype}
+
+
+def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
+    return SamplingParams(**_given(arguments, SamplingParams))
+
+
+def _given(arguments: argparse.Namespace, fields_of: Any) -> dict[str, Any]:
+    values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(fields_of)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of token ids, such as 1,2,3") from None

@@ -1,0 +1,16 @@
+"""Proposers guess the next tokens, for the target to verify. Subclass one of the two kinds to add your own."""
+
+from tpu_spec.proposers.draft_model import DraftModelProposer
+from tpu_spec.proposers.drafts import Drafts, DraftSampler
+from tpu_spec.proposers.interface import CachelessProposer, Proposer, TargetStep
+from tpu_spec.proposers.ngram import NgramProposer
+
+__all__ = [
+    "CachelessProposer",
+    "DraftModelProposer",
+    "DraftSampler",
+    "Drafts",
+    "NgramProposer",
+    "Proposer",
+    "TargetStep",
+]

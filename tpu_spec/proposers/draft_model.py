@@ -1,0 +1,63 @@
+"""A smaller model with the same tokenizer drafts for the target."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec.models.interface import Model, PagedBatch
+from tpu_spec.proposers.drafts import Drafts, DraftSampler
+from tpu_spec.proposers.interface import Proposer, TargetStep
+
+
+class DraftModelProposer(Proposer):
+    """Drafts with `model`, for as long as a sequence fits that model's context."""
+
+    def __init__(self, model: Model) -> None:
+        self.params = model.params
+        self._model = model
+
+    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
+        return self._model.cache_shape(num_blocks, block_size)
+
+    def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
+        model, newest = self._model, step.next_position
+
+        def forward(
+            cache: Any, token_ids: jax.Array, starts: jax.Array, counts: jax.Array
+        ) -> tuple[jax.Array, Any]:
+            """Returns the logits after each row's last real token."""
+            counts = jnp.clip(model.context_length - starts, 0, counts)
+            batch = PagedBatch.of(
+                starts, counts, step.batch.block_tables, width=token_ids.shape[1], block_size=step.block_size
+            )
+            output, cache = model.forward(params, cache, token_ids, batch)
+            last = output.hidden[jnp.arange(len(counts)), jnp.maximum(counts - 1, 0)]
+            return _fit_vocabulary(model.logits(params, last)[:, : model.vocab_size], sampler), cache
+
+        # The last draft is never fed, so after a bonus token the cache lacks the two newest tokens. Decode
+        # steps always feed both: writing the older one again is harmless, and keeps the shape fixed.
+        width = step.batch.positions.shape[1] + 1 if step.is_prefill else 2
+        starts = step.batch.positions[:, 0] if step.is_prefill else jnp.maximum(newest - 1, 0)
+        token_ids = jnp.take_along_axis(
+            step.token_ids, starts[:, None] + jnp.arange(width), axis=1, mode="clip"
+        )
+        logits, cache = forward(
+            cache, token_ids, starts, jnp.where(step.batch.num_tokens > 0, newest + 1 - starts, 0)
+        )
+
+        def extend(cache: Any, draft: jax.Array, index: jax.Array) -> tuple[jax.Array, Any]:
+            return forward(
+                cache, jnp.maximum(draft, 0)[:, None], newest + 1 + index, (draft >= 0).astype(jnp.int32)
+            )
+
+        return sampler.roll_out(
+            logits, cache, extend, jnp.clip(model.context_length - newest, 0, step.num_drafts)
+        )
+
+
+def _fit_vocabulary(logits: jax.Array, sampler: DraftSampler) -> jax.Array:
+    """Models that share a tokenizer may pad their vocabularies differently."""
+    vocab_size = sampler.meta.vocab_size or logits.shape[1]
+    missing = max(vocab_size - logits.shape[1], 0)
+    return jnp.pad(logits[:, :vocab_size], ((0, 0), (0, missing)), constant_values=-jnp.inf)

@@ -1,0 +1,85 @@
+"""Draws drafts the way that the verification method needs them drawn."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec import noise
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.sampling import adjust, backends, kept_set
+from tpu_spec.sampling.rows import key_words
+
+State = TypeVar("State")
+
+
+class Drafts(NamedTuple):
+    token_ids: jax.Array  # i32[B, K]; a request's drafts end at its first -1
+    logits: jax.Array | None = None  # f32[B, K, V]: `verify`'s `draft_logits`
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftSampler:
+    """Draws with each request's own parameters, and with the target's noise for the position."""
+
+    meta: TPUSupportedSamplingMetadata  # with every token before the first draft
+    positions: jax.Array  # i32[B]: the first draft's index in its sequence
+    num_speculative_tokens: int
+    method: str = "coupled"
+    implementation: str | None = None
+
+    def roll_out(
+        self,
+        logits: jax.Array,  # [B, V], for the first draft
+        state: State,
+        extend: Callable[[State, jax.Array, jax.Array], tuple[jax.Array, State]],
+        num_drafts: jax.Array,  # i32[B]: at most K
+    ) -> tuple[Drafts, State]:
+        """Draws drafts one after another, in one compiled loop.
+
+        `extend(state, token_ids [B], i)` feeds draft i to the drafter and returns the next logits and state.
+        A token id of -1 marks a request that needs no further draft. The last draft is never fed.
+        """
+        (num_reqs, vocab_size), width = logits.shape, self.num_speculative_tokens
+        drafts = Drafts(
+            jnp.full((num_reqs, width), -1, jnp.int32),
+            None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
+        )
+
+        def add_draft(
+            index: jax.Array, carry: tuple[Drafts, jax.Array, State]
+        ) -> tuple[Drafts, jax.Array, State]:
+            drafts, logits, state = carry
+            drafts = self._draw(logits, drafts, index, num_drafts)
+            if width == 1:
+                return drafts, logits, state
+            fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
+            # A loop of at most one trip, because XLA copies a cache that passes through a conditional.
+            trips = jnp.any(fed >= 0).astype(jnp.int32)
+            return drafts, *lax.fori_loop(
+                0, trips, lambda _, old: extend(old[1], fed, index), (logits, state)
+            )
+
+        drafts, _, state = lax.fori_loop(0, num_drafts.max(), add_draft, (drafts, logits, state))
+        return drafts, state
+
+    def _draw(self, logits: jax.Array, drafts: Drafts, index: jax.Array, num_drafts: jax.Array) -> Drafts:
+        vocab_size, settings = logits.shape[1], settings_of(self.meta)
+        # `block` sees drafts past the point where it stops, so no later round may draw them again.
+        stream = self.positions if self.method == "block" else jnp.zeros_like(self.positions)
+        key = noise.row_key(*key_words(settings, stream, self.positions + index))
+        params = DrawParams.of(settings, key, vocab_size)
+        logits = adjust.adjust_logits(logits.astype(jnp.float32), self.meta.advance(drafts.token_ids), None)
+        if drafts.logits is not None:
+            # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
+            logits = jnp.where(kept_set.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)
+            params = params.unfiltered()._replace(scale=params.scale)
+            drafts = drafts._replace(logits=drafts.logits.at[:, index].set(logits))
+        token_ids = backends.resolve(self.implementation)(logits, params, vocab_size)
+        is_wanted = (index < num_drafts) & ((index == 0) | (drafts.token_ids[:, index - 1] >= 0))
+        token_ids = jnp.where(is_wanted, jnp.maximum(token_ids, -1), -1)
+        return drafts._replace(token_ids=drafts.token_ids.at[:, index].set(token_ids))

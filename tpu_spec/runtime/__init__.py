@@ -1,0 +1,1 @@
+"""Runs requests through a model: the fused step on the device, and the scheduling around it."""

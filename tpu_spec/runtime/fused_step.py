@@ -1,0 +1,252 @@
+"""The device's side of generation: target pass, verification, bookkeeping and the next proposal, as one program.
+
+Shapes are fixed and rejected positions stay as padding, so the host never needs a count to go on.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, is_stop_token, settings_of
+from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
+from tpu_spec.proposers.drafts import Drafts, DraftSampler
+from tpu_spec.proposers.interface import Proposer, TargetStep
+from tpu_spec.runtime.config import EngineConfig
+from tpu_spec.verification.verify import VerifyOutput, verify
+
+
+class Weights(NamedTuple):
+    target: Any
+    proposer: Any
+
+
+class Request(NamedTuple):
+    """What the host hands over when it admits a request. Every array has one row per request."""
+
+    token_ids: jax.Array  # i32[S, max_model_len]
+    length: jax.Array  # i32[S]; while decoding, the last token is not in the cache yet
+    block_table: jax.Array  # i32[S, P]
+    meta: TPUSupportedSamplingMetadata
+
+
+class Slots(NamedTuple):
+    requests: Request
+    is_decoding: jax.Array  # bool[S]
+    drafts: Drafts  # for the next step
+
+
+class State(NamedTuple):
+    """All that changes. Each program takes it by donation, and updates it in place."""
+
+    slots: Slots
+    target_cache: Any
+    proposer_cache: Any
+
+
+class Report(NamedTuple):
+    """What the host reads after a call."""
+
+    steps: VerifyOutput  # each field with a leading axis of steps; those that did not run emit nothing
+    next_drafts: jax.Array  # i32[B, K]
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedStep:
+    target: Model
+    proposer: Proposer | None
+    config: EngineConfig
+
+    @property
+    def num_drafts(self) -> int:
+        return self.config.num_speculative_tokens if self.proposer else 0
+
+    def admit(self, state: State, slot_ids: jax.Array, request: Request) -> State:
+        """Puts a request into a slot. Its prefill then makes it decode."""
+        slots = state.slots._replace(
+            requests=_put(state.slots.requests, slot_ids, request),
+            is_decoding=state.slots.is_decoding.at[slot_ids].set(False),
+        )
+        return state._replace(slots=slots)
+
+    def prefill(
+        self,
+        weights: Weights,
+        state: State,
+        slot_ids: jax.Array,  # i32[B]
+        starts: jax.Array,  # i32[B]: how much of each prompt is done
+        grammar_bitmask: jax.Array,  # i32[B, 1, V / 32]
+        extra_inputs: Mapping[str, ExtraInput],
+    ) -> tuple[State, Report]:
+        """Runs one chunk of each prompt. The last chunk also gives the first token and the first drafts."""
+        all_slots = state.slots
+        state = state._replace(slots=_take(all_slots, slot_ids))
+        state, result = self.prefill_rows(weights, state, starts, grammar_bitmask, extra_inputs)
+        report = Report(jax.tree.map(lambda x: x[None], result), state.slots.drafts.token_ids)
+        return state._replace(slots=_put(all_slots, slot_ids, state.slots)), report
+
+    def decode(
+        self,
+        weights: Weights,
+        state: State,
+        slot_ids: jax.Array,  # i32[B]; `max_num_seqs` pads
+        num_steps: jax.Array,  # i32[], at most the configured number
+        grammar_bitmask: jax.Array,  # i32[B, K + 1, V / 32]; it can only be right for the first step
+    ) -> tuple[State, Report]:
+        """Runs steps until `num_steps` are done or every request has finished."""
+        all_slots, rows = state.slots, _take(state.slots, slot_ids)
+        state = state._replace(
+            slots=rows._replace(is_decoding=rows.is_decoding & (slot_ids < self.config.max_num_seqs))
+        )
+
+        def goes_on(carry: tuple[jax.Array, State, VerifyOutput]) -> jax.Array:
+            return (carry[0] < num_steps) & carry[1].slots.is_decoding.any()
+
+        def step(carry: tuple[jax.Array, State, VerifyOutput]) -> tuple[jax.Array, State, VerifyOutput]:
+            index, state, results = carry
+            state, result = self._decode_rows(weights, state, grammar_bitmask)
+            return index + 1, state, _put(results, index, result)
+
+        nothing = VerifyOutput.empty(
+            (self.config.num_steps, len(slot_ids)), self.num_drafts, rows.requests.meta
+        )
+        _, state, results = lax.while_loop(goes_on, step, (jnp.int32(0), state, nothing))
+        report = Report(results, state.slots.drafts.token_ids)
+        return state._replace(slots=_put(all_slots, slot_ids, state.slots)), report
+
+    def prefill_rows(
+        self,
+        weights: Weights,
+        state: State,
+        starts: jax.Array,
+        grammar_bitmask: jax.Array | None,
+        extra_inputs: Mapping[str, ExtraInput],
+    ) -> tuple[State, VerifyOutput]:
+        requests, width = state.slots.requests, self.config.prefill_chunk_size
+        num_tokens = jnp.minimum(requests.length - starts, width)
+        batch = PagedBatch.of(
+            starts, num_tokens, requests.block_table, width=width, block_size=self.config.block_size
+        )
+        token_ids = jnp.take_along_axis(requests.token_ids, batch.positions, axis=1)
+        output, cache = self.target.forward(
+            weights.target, state.target_cache, token_ids, batch, **extra_inputs
+        )
+        last = output.hidden[jnp.arange(len(starts)), num_tokens - 1]
+        no_drafts = Drafts(jnp.zeros((len(starts), 0), jnp.int32))
+        is_done = starts + num_tokens == requests.length
+        result = self._verify(weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done)
+        return self._finish(
+            weights, state._replace(target_cache=cache), batch, output, result, is_prefill=True
+        ), result
+
+    def _decode_rows(
+        self, weights: Weights, state: State, grammar_bitmask: jax.Array
+    ) -> tuple[State, VerifyOutput]:
+        requests, is_decoding, drafts = state.slots
+        starts = requests.length - 1
+        newest = jnp.take_along_axis(requests.token_ids, starts[:, None], axis=1, mode="clip")
+        token_ids = jnp.concatenate([newest, drafts.token_ids], axis=1)
+        num_tokens = jnp.where(is_decoding, (token_ids >= 0).sum(axis=1), 0)
+        batch = PagedBatch.of(
+            starts,
+            num_tokens,
+            requests.block_table,
+            width=self.num_drafts + 1,
+            block_size=self.config.block_size,
+        )
+        output, cache = self.target.forward(
+            weights.target, state.target_cache, jnp.maximum(token_ids, 0), batch
+        )
+        result = self._verify(weights, output.hidden, drafts, requests, grammar_bitmask, is_decoding)
+        return self._finish(
+            weights, state._replace(target_cache=cache), batch, output, result, is_prefill=False
+        ), result
+
+    def _verify(
+        self,
+        weights: Weights,
+        hidden: jax.Array,  # [B, K + 1, H]
+        drafts: Drafts,
+        requests: Request,
+        grammar_bitmask: jax.Array | None,
+        emits: jax.Array,  # bool[B]
+    ) -> VerifyOutput:
+        logits = self.target.logits(weights.target, hidden.reshape(-1, hidden.shape[-1]))
+        return verify(
+            logits.reshape(*hidden.shape[:2], -1),
+            drafts.token_ids,
+            requests.meta,
+            requests.length,
+            draft_logits=drafts.logits,
+            method=self.config.method if self.num_drafts else "coupled",
+            grammar_bitmask=grammar_bitmask,
+            logprobs_mode=self.config.logprobs_mode,
+            implementation=self.config.implementation,
+            in_prefill=~emits,
+        )
+
+    def _finish(
+        self,
+        weights: Weights,
+        state: State,
+        batch: PagedBatch,
+        output: ModelOutput,
+        result: VerifyOutput,
+        *,
+        is_prefill: bool,
+    ) -> State:
+        """Appends the tokens that were emitted, and proposes the next drafts."""
+        requests = state.slots.requests
+        places = requests.length[:, None] + jnp.arange(result.token_ids.shape[1])
+        places = jnp.where(result.token_ids >= 0, places, self.config.max_model_len)
+        requests = requests._replace(
+            token_ids=requests.token_ids.at[jnp.arange(len(places))[:, None], places].set(
+                result.token_ids, mode="drop"
+            ),
+            length=requests.length + result.num_sampled,
+            meta=requests.meta.advance(result.token_ids),
+        )
+        tokens_left = settings_of(requests.meta).max_tokens_left
+        has_stopped = is_stop_token(requests.meta, result.token_ids).any(axis=1) | (result.status != 0)
+        is_decoding = (result.num_sampled > 0) & (tokens_left > 0) & ~has_stopped
+        if self.proposer is None or self.num_drafts == 0:
+            return state._replace(slots=Slots(requests, is_decoding, state.slots.drafts))
+
+        # The host caps `max_tokens` at the room in the sequence, so drafts never pass `max_model_len`.
+        num_drafts = jnp.where(is_decoding, jnp.minimum(tokens_left - 1, self.num_drafts), 0)
+        step = TargetStep(
+            batch=batch,
+            output=output,
+            token_ids=requests.token_ids,
+            next_position=jnp.minimum(batch.sequence_lengths - result.num_rejected, requests.length - 1),
+            num_sampled=result.num_sampled,
+            num_rejected=result.num_rejected,
+            num_drafts=num_drafts,
+            is_prefill=is_prefill,
+            block_size=self.config.block_size,
+        )
+        sampler = DraftSampler(
+            meta=requests.meta,
+            positions=requests.length,
+            num_speculative_tokens=self.num_drafts,
+            method=self.config.method,
+            implementation=self.config.implementation,
+        )
+        drafts, proposer_cache = self.proposer.propose(weights.proposer, state.proposer_cache, step, sampler)
+        is_usable = (drafts.token_ids >= 0) & (drafts.token_ids < self.target.vocab_size)
+        is_usable = (jnp.cumsum(~is_usable, axis=1) == 0) & (
+            jnp.arange(self.num_drafts) < num_drafts[:, None]
+        )
+        drafts = drafts._replace(token_ids=jnp.where(is_usable, drafts.token_ids, -1))
+        return State(Slots(requests, is_decoding, drafts), state.target_cache, proposer_cache)
+
+
+def _take(rows: Any, indices: jax.Array) -> Any:
+    return jax.tree.map(lambda x: jnp.take(x, indices, axis=0, mode="clip"), rows)
+
+
+def _put(rows: Any, indices: jax.Array, new_rows: Any) -> Any:
+    return jax.tree.map(lambda x, new: x.at[indices].set(new, mode="drop"), rows, new_rows)

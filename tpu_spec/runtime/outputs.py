@@ -1,0 +1,31 @@
+"""What the engine returns."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    logprob: float
+    rank: int  # how many tokens are at or above this one
+    top: dict[int, float]  # the most likely token ids and their logprobs, best first
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    token_ids: list[int]  # a stop token is included
+    text: str  # without a stop token or stop string; empty if the model has no tokenizer
+    finish_reason: str  # "stop", "length" or "error"
+    error: str | None
+    num_target_steps: int  # the target passes that gave tokens, the one that ends the prefill included
+    logprobs: list[TokenLogprobs] | None  # one per token, if they were asked for
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StreamUpdate:
+    """What one request has gained since its last update."""
+
+    index: int  # of the prompt
+    token_ids: list[int]
+    text: str
+    output: RequestOutput | None  # in a request's last update, its whole result
