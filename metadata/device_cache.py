@@ -3,6 +3,7 @@
 import collections
 import threading
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,8 +24,8 @@ _latest_key: dict[Hashable, Hashable] = {}
 def upload(batch: HostBatch, device: jax.Device | None) -> tuple[jax.Array, Tables]:
     """Returns the batch's settings and tables on `device`, by at most one `device_put`."""
     host = {"packed": batch.packed, **batch.tables}
-    shapes = {"packed": batch.packed, **batch.shapes}
-    place = device or jax.config.jax_default_device
+    shapes: dict[str, Any] = {"packed": batch.packed, **batch.shapes}
+    place = device or jax.default_device.value
     slots = {name: (name, shape.shape, place, device is None) for name, shape in shapes.items()}
     keys = {name: (slot, host[name].tobytes() if name in host else None) for name, slot in slots.items()}
     with _lock:

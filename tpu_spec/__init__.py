@@ -13,11 +13,13 @@ from tpu_spec.sampling.sample import processed_logits, sample
 from tpu_spec.verification.verify import verify
 
 if TYPE_CHECKING:
+    from tpu_spec.proposers import EagleSpeculator
     from tpu_spec.runtime.engine import Engine
 
 __all__ = [
     "DEFAULT_SAMPLING_PARAMS",
     "Capacities",
+    "EagleSpeculator",
     "Engine",
     "SamplingParams",
     "Status",
@@ -28,8 +30,11 @@ __all__ = [
     "verify",
 ]
 
+# Loaded on first use, so that the sampler alone brings no model code.
+_LAZY = {"EagleSpeculator": "tpu_spec.proposers", "Engine": "tpu_spec.runtime.engine"}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "Engine":  # loaded on first use, so that the sampler alone brings no model code
-        return importlib.import_module("tpu_spec.runtime.engine").Engine
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

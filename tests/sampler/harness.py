@@ -10,7 +10,7 @@ GREEDY = SamplingParams(temperature=0)
 
 
 def widen(row, dtype=np.float32):
-    """Tokens past the case's own are impossible. Padding columns would win, or fail the row, if they counted."""
+    """Adds impossible tokens, then padding columns that would win or fail the row if they counted."""
     return np.array([*row, *[-INF] * (VOCAB - len(row)), 99, NAN, INF, 99], dtype)
 
 

@@ -62,7 +62,7 @@ def test_each_member_of_a_group_wins_equally_often_and_reaches_the_groups_bound(
 
 
 def test_the_winning_tail_is_exact_down_to_the_last_bit():
-    """A token with noise above g has E < exp(-g). The hash is uniform, so counting its values gives that rate."""
+    """A token with noise above g has E < exp(-g). Counting the hash's values gives that rate."""
     bits = np.unique(np.concatenate([np.arange(4096), np.geomspace(4096, 2**31, 20_000)]).astype(np.uint32))
     exact = -np.log1p(-(bits + 0.5) / 2**32)
     np.testing.assert_allclose(noise.exponential(jnp.asarray(bits)), exact, rtol=3e-6)

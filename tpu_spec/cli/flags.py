@@ -18,7 +18,8 @@ from tpu_spec.verification.verify import METHODS
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", required=True, help="a Hugging Face Hub name or a folder")
-    add("--draft", help="'ngram', a smaller model's name or folder, or 'none' (the default)")
+    add("--draft", help="an EAGLE head's or a smaller model's name or folder; ngram; mtp; or none (default)")
+    add("--draft-config", type=_json, metavar="JSON", help="settings that replace the draft's own")
     add("--num-speculative-tokens", "-k", type=int, metavar="K", help="drafts per step (default 4)")
     add("--method", choices=METHODS, help="how drafts are verified (default coupled)")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 elsewhere")
@@ -61,7 +62,7 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     draft = None if arguments.draft == "none" else arguments.draft
     if draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
         warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
-    return options | {"draft": draft, "dtype": arguments.dtype}
+    return options | {"draft": draft, "draft_config": arguments.draft_config, "dtype": arguments.dtype}
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:

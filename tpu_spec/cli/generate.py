@@ -63,8 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(_without_infinities(dataclasses.asdict(output)) | figures))
     else:
         print(
-            f"\n{count} tokens ({output.finish_reason}), {speed:.1f} tokens/s, {tokens_per_step:.2f} tokens per"
-            f" target step, {len(compiles)} compiles after warm-up",
+            f"\n{count} tokens ({output.finish_reason}), {speed:.1f} tokens/s, {tokens_per_step:.2f}"
+            f" tokens per target step, {len(compiles)} compiles after warm-up",
             file=sys.stderr,
         )
     if output.error:

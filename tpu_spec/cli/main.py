@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_spec.cli import generate
+from tpu_spec.cli import bench, generate, train_draft
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.register(commands)
+    for command in (generate, bench, train_draft):
+        command.register(commands)
     arguments = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16, which safetensors then finds by name)
 import numpy as np
 import safetensors
 
-_INDEX = "model.safetensors.index.json"
+from tpu_spec.models.torch_file import TorchFile
+
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -20,8 +20,9 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-_WEIGHT_FILES = ("model*.safetensors", _INDEX)
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# In order of preference. Each may instead be in shards, which NAME.index.json lists.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
@@ -31,9 +32,16 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
     """
     if (path := Path(name).expanduser()).is_dir():
         return path
-    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if with_weights else ())]
+    folder = _download(name, _SMALL_FILES)
+    for file in _WEIGHT_FILES if with_weights else ():
+        if _weight_files(folder := _download(name, [file.replace(".", "*.") + "*"])):
+            break
+    return folder
+
+
+def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(name), allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(os.fspath(name), allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and OSError
         reason = " ".join(str(error).split()[:40])
         raise ValueError(
@@ -61,33 +69,42 @@ class Tensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        index = read_json(folder / _INDEX, required=False)
-        files = sorted({*index.get("weight_map", {}).values()}) or ["model.safetensors"]
-        self._files = {
-            name: file for file in (_open(folder / file) for file in files) for name in file.keys()
-        }  # noqa: SIM118
+        if not (paths := _weight_files(folder)):
+            raise ValueError(f"{folder} has neither {' nor '.join(_WEIGHT_FILES)}.")
+        self._files = {name: file for file in map(_open, paths) for name in file.keys()}  # noqa: SIM118
         self.unread = set(self._files)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: Sequence[int]) -> np.ndarray:
+    def read(self, name: str, shape: Sequence[int], *, is_weight: bool = True) -> np.ndarray:
         if name not in self._files:
             raise ValueError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        header = self._files[name].get_slice(name)
-        if tuple(header.get_shape()) != tuple(shape):
+        tensor = self._files[name].get_tensor(name)
+        if tensor.shape != tuple(shape):
             raise ValueError(
-                f"{name} has shape {tuple(header.get_shape())}, but config.json implies {tuple(shape)}."
+                f"{name} has shape {tensor.shape}, but must be {tuple(shape)} to fit config.json."
             )
-        if header.get_dtype() not in _FLOAT_TYPES:
-            raise ValueError(f"{name} is {header.get_dtype()}. Quantized weights are not supported.")
+        if is_weight and tensor.dtype.name not in _FLOAT_TYPES:
+            raise ValueError(f"{name} is {tensor.dtype}. Quantized weights are not supported.")
         self.unread.discard(name)
-        return self._files[name].get_tensor(name)
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if shards := read_json(folder / f"{name}.index.json", required=False).get("weight_map"):
+            return [folder / shard for shard in sorted({*shards.values()})]
+    return []
 
 
 def _open(path: Path) -> Any:
     if not path.is_file():
-        raise ValueError(f"{path} is missing. Weights must be in the safetensors format.")
+        raise ValueError(f"{path} is missing.")
+    if path.suffix == ".bin":
+        return TorchFile(path)
     try:
         return safetensors.safe_open(path, framework="numpy")
     except safetensors.SafetensorError as error:

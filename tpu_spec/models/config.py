@@ -8,11 +8,12 @@ from tpu_spec.models.rope import Rope
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
+    "mimo": "MiMoForCausalLM",  # Qwen2, with MTP layers
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-# Options that change the mathematics, with the values that this code implements. Null always counts as absent.
+# Options that change the mathematics, with the values that this code implements. Null counts as absent.
 _FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "rope_interleaved": (False,),
@@ -41,6 +42,7 @@ class LlamaConfig:
     has_mlp_bias: bool
     has_qk_norm: bool
     ties_embeddings: bool
+    num_mtp_layers: int
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
@@ -82,11 +84,12 @@ class LlamaConfig:
             norm_eps=config.get("rms_norm_eps", 1e-6),
             rope=Rope.from_config(config, head_dim),
             windows=_windows(config, family, _size(config, "num_hidden_layers")),
-            has_qkv_bias=family == "qwen2" or has_attention_bias,
+            has_qkv_bias=family in ("qwen2", "mimo") or has_attention_bias,
             has_output_bias=has_attention_bias,
             has_mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
             has_qk_norm=family == "qwen3",
             ties_embeddings=bool(config.get("tie_word_embeddings")),
+            num_mtp_layers=config.get("num_nextn_predict_layers") or 0,
         )
 
 

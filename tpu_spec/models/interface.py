@@ -1,4 +1,4 @@
-"""A model, as the fused step sees it: pure functions, with parameters and a cache that it never looks into."""
+"""A model, as the fused step sees it: pure functions, with opaque parameters and an opaque cache."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

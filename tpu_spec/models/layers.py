@@ -1,6 +1,6 @@
-"""The pieces of a Llama block. Weights are [out, in], as in checkpoints."""
+"""The pieces of a Llama block."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,25 @@ from tpu_spec.models.attention import PagedAttention, precision_for
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.rope import rotate
+from tpu_spec.models.tpu_attention import RaggedPagedAttention
+
+# A CPU pays for every key that it reads past a sequence's end, and a GPU for every trip of a loop.
+_KEYS_PER_STEP = {"cpu": 64, "gpu": 2048, "tpu": 512}
 
 
 class Linear(NamedTuple):
-    weight: jax.Array
+    weight: jax.Array  # [in, out]: on a CPU this order is up to twice as fast as a checkpoint's
     bias: jax.Array | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [..., in] -> [..., out]
         rows = x.reshape(-1, x.shape[-1])
-        if len(rows) == 1 and x.dtype != jnp.float32:
-            # XLA's CPU back end is ten times slower on one 16-bit row than on two.
+        num_rows = len(rows)
+        # XLA's CPU back end is ten times slower on a single 16-bit row, or with a 16-bit result.
+        if num_rows == 1 and x.dtype != jnp.float32:
             rows = jax.lax.optimization_barrier(jnp.tile(rows, (2, 1)))
-        y = jnp.einsum("ni,oi->no", rows, self.weight, precision=precision_for(x.dtype))
-        y = y[: x.size // x.shape[-1]].reshape(*x.shape[:-1], -1)
-        return y if self.bias is None else y + self.bias
+        y = jnp.dot(rows, self.weight, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
+        y = y[:num_rows].reshape(*x.shape[:-1], -1)
+        return (y if self.bias is None else y + self.bias).astype(x.dtype)
 
 
 class Block(NamedTuple):
@@ -34,6 +39,21 @@ class Block(NamedTuple):
     mlp_norm: jax.Array
     gate_and_up: Linear
     down: Linear
+
+
+def indexed_dtype(dtype: Any, platform: str) -> Any:
+    """For a cache or a table: to touch one entry of a 16-bit array, a CPU widens all of it."""
+    return jnp.float32 if platform == "cpu" else dtype
+
+
+def attention_for(config: LlamaConfig, dtype: Any, platform: str) -> PagedAttention:
+    kind = RaggedPagedAttention if platform == "tpu" else PagedAttention
+    return kind(
+        num_kv_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        dtype=indexed_dtype(dtype, platform),
+        keys_per_step=_KEYS_PER_STEP[platform],
+    )
 
 
 def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
@@ -50,20 +70,21 @@ def run_block(
     block: Block,
     residual: jax.Array,  # [B, Q, H]
     normed: jax.Array,  # [B, Q, in]: what attention reads
-    cache: jax.Array,
+    cache: Any,
     batch: PagedBatch,
     rotation: tuple[jax.Array, jax.Array],
     *,
     config: LlamaConfig,
     attention: PagedAttention,
     window: int | None,
-) -> tuple[jax.Array, jax.Array]:  # [B, Q, H], and the cache
+) -> tuple[jax.Array, Any]:  # [B, Q, H], and the cache
     heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
     queries, keys, values = jnp.split(
         heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2
     )
     queries = rotate(rms_norm(queries, block.query_norm, config.norm_eps), rotation)
     keys = rotate(rms_norm(keys, block.key_norm, config.norm_eps), rotation)
+    queries = queries.reshape(*queries.shape[:2], config.num_kv_heads, -1, config.head_dim)
     mixed, cache = attention(queries, keys, values, cache, batch, window)
     residual += block.output(mixed.reshape(*normed.shape[:2], -1))
     gate, up = jnp.split(block.gate_and_up(rms_norm(residual, block.mlp_norm, config.norm_eps)), 2, axis=-1)

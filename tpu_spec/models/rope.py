@@ -61,7 +61,7 @@ class Rope:
         return cls(tuple(frequencies.tolist()), amplitude, context_length)
 
     def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:  # [B, Q] -> f32[B, Q, 1, D / 2]
-        angles = positions[:, :, None, None].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[:, :, None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 

@@ -35,17 +35,12 @@ class Tokenizer:
 
     def encode_chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """Returns the prompt for the assistant's next turn. A string stands for one user message."""
-        if self._template is None:
-            raise ValueError(f"{self._folder} has no chat template.")
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        try:
-            text = self._template.render(
-                messages=messages, add_generation_prompt=True, **self._special_tokens()
-            )
-        except jinja2.TemplateError as error:
-            raise ValueError(f"The chat template refused these messages: {error}") from None
-        return self._encode(text, add_special_tokens=False)
+        return self._encode(self._render(messages), add_special_tokens=False)
+
+    def encode_unfinished_message(self, text: str) -> list[int]:
+        """Returns a chat that breaks off inside the user's message, for the model to complete."""
+        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
+        return self._encode(self._render(text + marker).partition(marker)[0], add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
@@ -66,6 +61,18 @@ class Tokenizer:
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: models of one family add their own."""
         return self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False)
+
+    def _render(self, messages: str | Sequence[Mapping[str, Any]]) -> str:
+        if self._template is None:
+            raise ValueError(f"{self._folder} has no chat template.")
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, **self._special_tokens()
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"The chat template refused these messages: {error}") from None
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

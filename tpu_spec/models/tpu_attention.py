@@ -6,34 +6,56 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.interface import PagedBatch
 
 _LANES = 128
-_KEYS_PER_BLOCK = 512
 _QUERIES_PER_BLOCK = 16
 
 
-def padded_heads(num_kv_heads: int, head_dim: int, dtype: Any) -> tuple[int, int]:
-    """Returns the smallest count and size of KV heads that fill whole TPU tiles."""
+class RaggedPagedAttention(PagedAttention):
+    """One layer's cache is [blocks, block size, 2 x KV heads, D], each key head beside its value head."""
 
-    def tiles(count: int) -> bool:
-        words = 2 * count * jnp.dtype(dtype).itemsize // 4
-        return words in (1, 2, 4) or words % 8 == 0
+    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
+        def fills_tiles(num_kv_heads: int) -> bool:
+            words = 2 * num_kv_heads * jnp.dtype(self.dtype).itemsize // 4
+            return words in (1, 2, 4) or words % 8 == 0
 
-    return next(filter(tiles, itertools.count(num_kv_heads))), -(-head_dim // _LANES) * _LANES
+        num_kv_heads = next(filter(fills_tiles, itertools.count(self.num_kv_heads)))
+        head_dim = -(-self.head_dim // _LANES) * _LANES
+        return jax.ShapeDtypeStruct((num_blocks, block_size, 2 * num_kv_heads, head_dim), self.dtype)
+
+    def __call__(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: Any,
+        batch: PagedBatch,
+        window: int | None,
+    ) -> tuple[jax.Array, Any]:
+        flat = cache.reshape(-1, *cache.shape[2:])
+        entries = jnp.stack([keys, values], axis=3).reshape(batch.slot_mapping.size, -1, self.head_dim)
+        entries = jnp.pad(
+            entries, ((0, 0), (0, flat.shape[1] - entries.shape[1]), (0, flat.shape[2] - self.head_dim))
+        )
+        slots = jnp.where(batch.slot_mapping < 0, len(flat), batch.slot_mapping).reshape(-1)
+        cache = flat.at[slots].set(entries, mode="drop").reshape(cache.shape)
+        return _attend(queries, cache, batch, window, self.keys_per_step), cache
 
 
-def attend(
+def _attend(
     queries: jax.Array,  # [B, Q, KV heads, heads per KV head, D]
     cache: jax.Array,
     batch: PagedBatch,
     window: int | None,
+    keys_per_step: int,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import (
         ragged_paged_attention,
     )  # slow to import
 
-    num_reqs, width, num_kv_heads, group, head_dim = queries.shape
+    num_reqs, width, num_kv_heads, _, head_dim = queries.shape
     padding = (0, 0, cache.shape[2] // 2 - num_kv_heads, 0, cache.shape[3] - head_dim)
     padded = jnp.pad(queries, [(0, size) for size in padding])
 
@@ -52,7 +74,7 @@ def attend(
         num_seqs=jnp.count_nonzero(num_tokens).astype(jnp.int32)[None],
         sm_scale=head_dim**-0.5,
         sliding_window=window,
-        num_kv_pages_per_block=min(max(_KEYS_PER_BLOCK // cache.shape[1], 1), batch.block_tables.shape[1]),
+        num_kv_pages_per_block=min(max(keys_per_step // cache.shape[1], 1), batch.block_tables.shape[1]),
         num_queries_per_block=min(_QUERIES_PER_BLOCK, num_reqs * width),
     )
     mixed = jnp.where(is_token[:, None, None], packed[jnp.cumsum(is_token) - 1], 0)

@@ -1,7 +1,8 @@
-"""Proposers guess the next tokens, for the target to verify. Subclass one of the two kinds to add your own."""
+"""Proposers guess the next tokens, for the target to verify. Subclass either kind to add your own."""
 
 from tpu_spec.proposers.draft_model import DraftModelProposer
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
+from tpu_spec.proposers.eagle import EagleSpeculator
 from tpu_spec.proposers.interface import CachelessProposer, Proposer, TargetStep
 from tpu_spec.proposers.ngram import NgramProposer
 
@@ -10,6 +11,7 @@ __all__ = [
     "DraftModelProposer",
     "DraftSampler",
     "Drafts",
+    "EagleSpeculator",
     "NgramProposer",
     "Proposer",
     "TargetStep",

@@ -35,13 +35,15 @@ class DraftModelProposer(Proposer):
             last = output.hidden[jnp.arange(len(counts)), jnp.maximum(counts - 1, 0)]
             return _fit_vocabulary(model.logits(params, last)[:, : model.vocab_size], sampler), cache
 
-        # The last draft is never fed, so after a bonus token the cache lacks the two newest tokens. Decode
-        # steps always feed both: writing the older one again is harmless, and keeps the shape fixed.
-        width = step.batch.positions.shape[1] + 1 if step.is_prefill else 2
-        starts = step.batch.positions[:, 0] if step.is_prefill else jnp.maximum(newest - 1, 0)
-        token_ids = jnp.take_along_axis(
-            step.token_ids, starts[:, None] + jnp.arange(width), axis=1, mode="clip"
-        )
+        token_ids = jnp.concatenate([step.input_ids[:, :1], step.next_ids], axis=1)
+        starts = step.batch.positions[:, 0]
+        if not step.is_prefill:
+            # The last draft is never fed, so after a bonus token the cache lacks the two newest tokens.
+            # Every step feeds both: writing the older one again is harmless, and keeps the shape fixed.
+            token_ids, starts = (
+                jnp.take_along_axis(token_ids, step.last_row[:, None] + jnp.arange(2), axis=1),
+                newest - 1,
+            )
         logits, cache = forward(
             cache, token_ids, starts, jnp.where(step.batch.num_tokens > 0, newest + 1 - starts, 0)
         )
@@ -52,7 +54,7 @@ class DraftModelProposer(Proposer):
             )
 
         return sampler.roll_out(
-            logits, cache, extend, jnp.clip(model.context_length - newest, 0, step.num_drafts)
+            logits, cache, extend, jnp.clip(model.context_length - newest, 0, step.room_for_drafts)
         )
 
 

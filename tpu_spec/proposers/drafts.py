@@ -37,7 +37,7 @@ class DraftSampler:
         logits: jax.Array,  # [B, V], for the first draft
         state: State,
         extend: Callable[[State, jax.Array, jax.Array], tuple[jax.Array, State]],
-        num_drafts: jax.Array,  # i32[B]: at most K
+        num_drafts: jax.Array,  # i32[B]; more than K counts as K
     ) -> tuple[Drafts, State]:
         """Draws drafts one after another, in one compiled loop.
 
@@ -45,6 +45,7 @@ class DraftSampler:
         A token id of -1 marks a request that needs no further draft. The last draft is never fed.
         """
         (num_reqs, vocab_size), width = logits.shape, self.num_speculative_tokens
+        num_drafts = jnp.minimum(num_drafts, width)
         drafts = Drafts(
             jnp.full((num_reqs, width), -1, jnp.int32),
             None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
@@ -60,9 +61,10 @@ class DraftSampler:
             fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
             # A loop of at most one trip, because XLA copies a cache that passes through a conditional.
             trips = jnp.any(fed >= 0).astype(jnp.int32)
-            return drafts, *lax.fori_loop(
+            logits, state = lax.fori_loop(
                 0, trips, lambda _, old: extend(old[1], fed, index), (logits, state)
             )
+            return drafts, logits, state
 
         drafts, _, state = lax.fori_loop(0, num_drafts.max(), add_draft, (drafts, logits, state))
         return drafts, state

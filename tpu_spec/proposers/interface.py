@@ -5,8 +5,9 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from tpu_spec.models.interface import ModelOutput, PagedBatch
+from tpu_spec.models.interface import PagedBatch
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 
 
@@ -15,16 +16,40 @@ class TargetStep:
     """The target pass that has just been verified: a decode step, or one chunk of a prompt."""
 
     batch: PagedBatch  # rejected drafts included
-    output: ModelOutput
-    token_ids: jax.Array  # i32[B, max_model_len]: each sequence so far
-    # The index of the token that follows those whose target states stand: the last one sampled, or within
-    # a prompt the first of the next chunk.
-    next_position: jax.Array  # i32[B]
-    num_sampled: jax.Array  # i32[B]
-    num_rejected: jax.Array  # i32[B]
-    num_drafts: jax.Array  # i32[B]: the most that each request can use; 0 in prefill and when finished
-    is_prefill: bool
+    input_ids: jax.Array  # i32[B, Q]
+    last_hidden: jax.Array  # [B, Q, H], after the final norm
+    aux_hidden: tuple[jax.Array, ...] = ()  # [B, Q, H] each: the proposer's `aux_layers`
+    num_sampled: jax.Array  # i32[B], from `verify`; 0 while the prompt goes on
+    num_rejected: jax.Array  # i32[B], from `verify`
+    last_sampled: jax.Array  # i32[B]; read where `num_sampled` is not 0
+    next_prefill_tokens: jax.Array  # i32[B]: the first token of the next chunk; read elsewhere
+    max_drafts: jax.Array | None = None  # i32[B]: the most that each request can use
+    token_ids: jax.Array | None = None  # i32[B, L]: each whole sequence, for a proposer without a cache
+    is_prefill: bool = False
     block_size: int
+    max_model_len: int
+
+    @property
+    def last_row(self) -> jax.Array:  # i32[B]
+        """The index in `input_ids` of the last token that stands."""
+        return jnp.maximum(self.batch.num_tokens - self.num_rejected - 1, 0)
+
+    @property
+    def next_position(self) -> jax.Array:  # i32[B]
+        """The index in its sequence of the token that follows it. Drafts come after that one."""
+        return self.batch.positions[:, 0] + self.last_row + 1
+
+    @property
+    def next_ids(self) -> jax.Array:  # i32[B, Q]
+        """The token that follows each input, as far as `last_row`."""
+        following = jnp.where(self.num_sampled > 0, self.last_sampled, self.next_prefill_tokens)
+        is_last = jnp.arange(self.input_ids.shape[1]) == self.last_row[:, None]
+        return jnp.where(is_last, following[:, None], jnp.roll(self.input_ids, -1, axis=1))
+
+    @property
+    def room_for_drafts(self) -> jax.Array:  # i32[B]
+        room = jnp.clip(self.max_model_len - 1 - self.next_position, 0, self.max_drafts)
+        return jnp.where(self.num_sampled > 0, room, 0)
 
 
 class Proposer(abc.ABC):
@@ -34,9 +59,11 @@ class Proposer(abc.ABC):
 
     Attributes:
         params: a pytree of weights. It is passed back to `propose`, so that it is not compiled in.
+        aux_layers: the target's layers whose inputs it reads, as `TargetStep.aux_hidden`.
     """
 
     params: Any = ()
+    aux_layers: tuple[int, ...] = ()
 
     @abc.abstractmethod
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
@@ -63,6 +90,8 @@ class CachelessProposer(Proposer):
         return ()
 
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
+        if step.token_ids is None:
+            raise ValueError(f"{type(self).__name__} needs TargetStep.token_ids.")
         return Drafts(
             self.guess(step.token_ids, step.next_position + 1, sampler.num_speculative_tokens)
         ), cache

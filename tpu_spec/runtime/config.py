@@ -16,6 +16,7 @@ class EngineConfig:
     num_speculative_tokens: int = 4
     method: str = "coupled"
     max_num_seqs: int = 8
+    min_batch_bucket: int = 1
     max_model_len: int = 2048
     num_steps: int = 8
     prefill_chunk_size: int = 64
@@ -25,11 +26,15 @@ class EngineConfig:
     capacities: Capacities | None = None
 
     def __post_init__(self) -> None:
-        lowest = dict.fromkeys(("max_num_seqs", "num_steps", "prefill_chunk_size", "block_size"), 1)
+        lowest = dict.fromkeys(
+            ("max_num_seqs", "min_batch_bucket", "num_steps", "prefill_chunk_size", "block_size"), 1
+        )
         for name, low in (lowest | {"num_speculative_tokens": 0, "max_model_len": 2}).items():
             object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=low))
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
+        if not isinstance(self.capacities, Capacities | None):
+            raise ValueError(f"capacities must be a Capacities, not {self.capacities!r}.")
         backends.resolve(self.implementation)
 
     @property
@@ -42,7 +47,7 @@ class EngineConfig:
 
     @property
     def batch_buckets(self) -> list[int]:
-        return padding_buckets(self.max_num_seqs, smallest=1)
+        return padding_buckets(self.max_num_seqs, smallest=self.min_batch_bucket)
 
     @property
     def request_capacities(self) -> Capacities:

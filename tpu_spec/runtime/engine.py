@@ -48,7 +48,7 @@ class Engine:
         config = EngineConfig(**options)
         if config.max_model_len > model.context_length:
             warnings.warn(
-                f"max_model_len={config.max_model_len} is lowered to the model's context, {model.context_length}.",
+                f"max_model_len={config.max_model_len} is cut to the context, {model.context_length}.",
                 stacklevel=2,
             )
             config = dataclasses.replace(config, max_model_len=model.context_length)
@@ -65,6 +65,7 @@ class Engine:
         model: Name,
         *,
         draft: Name | Proposer | None = None,
+        draft_config: Mapping[str, Any] | None = None,
         num_speculative_tokens: int = 4,
         method: str = "coupled",
         dtype: Any = None,
@@ -76,7 +77,9 @@ class Engine:
 
         Args:
             model: a Hugging Face Hub name or a folder.
-            draft: None, "ngram", a smaller model's name or folder, or a `Proposer`.
+            draft: None, "ngram", "mtp" for the model's own MTP layer, the name or folder of an EAGLE head
+                or of a smaller model, or a `Proposer`.
+            draft_config: settings that replace those in the draft's `config.json`.
             num_speculative_tokens: K, the drafts per step.
             method: "coupled", "rejection" or "block". See `verify`.
             dtype: of the weights and the cache. By default float32 on a CPU, and bfloat16 elsewhere.
@@ -91,7 +94,7 @@ class Engine:
             "max_model_len": max_model_len,
         }
         EngineConfig(**options)  # refuses a bad option before anything is downloaded
-        target, proposer, tokenizer, eos_token_ids = load_pretrained(model, draft, dtype)
+        target, proposer, tokenizer, eos_token_ids = load_pretrained(model, draft, draft_config, dtype)
         return cls(target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, **options)
 
     @property
@@ -140,7 +143,7 @@ class Engine:
         grammars: Sequence[Grammar | None] | None = None,
         extra_inputs: Sequence[Mapping[str, Any] | None] | None = None,
     ) -> Iterator[StreamUpdate]:
-        """Like `generate`, but yields tokens and text as they come. Closing the iterator drops the requests."""
+        """Like `generate`, but yields tokens and text as they come. Closing it drops the requests."""
         is_single = isinstance(prompts, str) or (
             len(prompts) > 0 and isinstance(prompts[0], numbers.Integral)
         )
@@ -180,15 +183,17 @@ class Engine:
         if len(token_ids) == 0:
             raise ValueError("The prompt is empty.")
         if room < max(params.min_tokens, 1):
+            wanted = f"min_tokens={params.min_tokens}" if room > 0 else "output"
             raise ValueError(
-                f"The prompt has {len(token_ids)} tokens, so max_model_len={self._config.max_model_len} leaves no"
-                f" room for {f'min_tokens={params.min_tokens}' if room > 0 else 'output'}. Shorten it, or raise the limit."
+                f"The prompt has {len(token_ids)} tokens, so max_model_len={self._config.max_model_len}"
+                f" leaves no room for {wanted}. Shorten it, or raise the limit."
             )
         return Generation(
             index,
             token_ids,
             dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room)),
             eos_token_ids=self.eos_token_ids,
+            num_drafts=self._runner.step.num_drafts,
             text=TextStream(self.tokenizer, token_ids.tolist(), params.stop or ())
             if self.tokenizer
             else None,

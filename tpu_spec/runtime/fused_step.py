@@ -1,4 +1,4 @@
-"""The device's side of generation: target pass, verification, bookkeeping and the next proposal, as one program.
+"""The fused step: target pass, verification, bookkeeping and the next proposal, as one program.
 
 Shapes are fixed and rejected positions stay as padding, so the host never needs a count to go on.
 """
@@ -139,7 +139,7 @@ class FusedStep:
         is_done = starts + num_tokens == requests.length
         result = self._verify(weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done)
         return self._finish(
-            weights, state._replace(target_cache=cache), batch, output, result, is_prefill=True
+            weights, state._replace(target_cache=cache), token_ids, batch, output, result, is_prefill=True
         ), result
 
     def _decode_rows(
@@ -157,12 +157,11 @@ class FusedStep:
             width=self.num_drafts + 1,
             block_size=self.config.block_size,
         )
-        output, cache = self.target.forward(
-            weights.target, state.target_cache, jnp.maximum(token_ids, 0), batch
-        )
+        token_ids = jnp.maximum(token_ids, 0)
+        output, cache = self.target.forward(weights.target, state.target_cache, token_ids, batch)
         result = self._verify(weights, output.hidden, drafts, requests, grammar_bitmask, is_decoding)
         return self._finish(
-            weights, state._replace(target_cache=cache), batch, output, result, is_prefill=False
+            weights, state._replace(target_cache=cache), token_ids, batch, output, result, is_prefill=False
         ), result
 
     def _verify(
@@ -192,6 +191,7 @@ class FusedStep:
         self,
         weights: Weights,
         state: State,
+        input_ids: jax.Array,
         batch: PagedBatch,
         output: ModelOutput,
         result: VerifyOutput,
@@ -215,18 +215,21 @@ class FusedStep:
         if self.proposer is None or self.num_drafts == 0:
             return state._replace(slots=Slots(requests, is_decoding, state.slots.drafts))
 
-        # The host caps `max_tokens` at the room in the sequence, so drafts never pass `max_model_len`.
-        num_drafts = jnp.where(is_decoding, jnp.minimum(tokens_left - 1, self.num_drafts), 0)
+        rows = jnp.arange(len(input_ids))
         step = TargetStep(
             batch=batch,
-            output=output,
-            token_ids=requests.token_ids,
-            next_position=jnp.minimum(batch.sequence_lengths - result.num_rejected, requests.length - 1),
+            input_ids=input_ids,
+            last_hidden=output.hidden,
+            aux_hidden=output.aux,
             num_sampled=result.num_sampled,
             num_rejected=result.num_rejected,
-            num_drafts=num_drafts,
+            last_sampled=requests.token_ids[rows, requests.length - 1],
+            next_prefill_tokens=requests.token_ids[rows, batch.sequence_lengths],
+            max_drafts=jnp.where(is_decoding, tokens_left - 1, 0),
+            token_ids=requests.token_ids,
             is_prefill=is_prefill,
             block_size=self.config.block_size,
+            max_model_len=self.config.max_model_len,
         )
         sampler = DraftSampler(
             meta=requests.meta,
@@ -238,7 +241,7 @@ class FusedStep:
         drafts, proposer_cache = self.proposer.propose(weights.proposer, state.proposer_cache, step, sampler)
         is_usable = (drafts.token_ids >= 0) & (drafts.token_ids < self.target.vocab_size)
         is_usable = (jnp.cumsum(~is_usable, axis=1) == 0) & (
-            jnp.arange(self.num_drafts) < num_drafts[:, None]
+            jnp.arange(self.num_drafts) < step.room_for_drafts[:, None]
         )
         drafts = drafts._replace(token_ids=jnp.where(is_usable, drafts.token_ids, -1))
         return State(Slots(requests, is_decoding, drafts), state.target_cache, proposer_cache)

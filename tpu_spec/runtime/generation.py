@@ -28,6 +28,7 @@ class Generation:
         params: SamplingParams,  # with `max_tokens` set
         *,
         eos_token_ids: Sequence[int],
+        num_drafts: int,
         text: TextStream | None,
         grammar: Grammar | None,
         extra_inputs: Mapping[str, np.ndarray],
@@ -41,6 +42,7 @@ class Generation:
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._num_target_steps = 0
+        self._drafted, self._accepted = np.zeros((2, num_drafts), int)
         self._num_updated = 0
         self._finish_reason: str | None = None
         self._error: str | None = None
@@ -58,10 +60,12 @@ class Generation:
 
     def record(self, steps: VerifyOutput) -> None:
         """Takes this request's part of a report: NumPy arrays with a leading axis of steps."""
-        for step in np.flatnonzero(steps.num_sampled | steps.status):
+        for step in np.flatnonzero(steps.num_sampled | steps.status).tolist():
             if self.is_finished:  # by a stop string, which the device cannot see
                 break
             self._num_target_steps += bool(steps.num_sampled[step])
+            self._drafted[: steps.num_sampled[step] + steps.num_rejected[step] - 1] += 1
+            self._accepted[: max(int(steps.num_sampled[step]) - 1, 0)] += 1
             for place in range(steps.num_sampled[step]):
                 if not self.is_finished:
                     self._add_token(int(steps.token_ids[step, place]), steps.logprobs, (step, place))
@@ -97,6 +101,8 @@ class Generation:
                 finish_reason=self._finish_reason,
                 error=self._error,
                 num_target_steps=self._num_target_steps,
+                drafted_by_position=self._drafted.tolist(),
+                accepted_by_position=self._accepted.tolist(),
                 logprobs=None if self.params.logprobs is None else self._logprobs,
             )
         return StreamUpdate(index=self.index, token_ids=token_ids, text=text, output=output)

@@ -18,6 +18,8 @@ class RequestOutput:
     finish_reason: str  # "stop", "length" or "error"
     error: str | None
     num_target_steps: int  # the target passes that gave tokens, the one that ends the prefill included
+    drafted_by_position: list[int]  # for each of the K draft positions, how often it held a draft
+    accepted_by_position: list[int]
     logprobs: list[TokenLogprobs] | None  # one per token, if they were asked for
 
 

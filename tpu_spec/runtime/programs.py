@@ -1,4 +1,4 @@
-"""The programs that an engine needs, and their argument shapes. Compiling them takes no weights and no device."""
+"""The programs that an engine needs, and their argument shapes. Compiling them takes no weights."""
 
 import functools
 from collections.abc import Callable

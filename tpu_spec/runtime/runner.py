@@ -12,6 +12,10 @@ from tpu_spec.runtime.fused_step import FusedStep, Report, Request, State
 from tpu_spec.runtime.programs import Programs
 
 
+def _integers(*rows: Any) -> np.ndarray:
+    return np.array(rows, np.int32)
+
+
 class Runner:
     def __init__(self, step: FusedStep) -> None:
         self.step = step
@@ -31,10 +35,12 @@ class Runner:
         config = self._config
         token_ids = np.pad(prompt, (0, config.max_model_len - len(prompt)))
         block_table = slot * config.blocks_per_sequence + np.arange(config.blocks_per_sequence)
-        slot_ids, *arrays = jax.device_put(
-            [np.int32([x]) for x in (slot, token_ids, len(prompt), block_table)]
+        slot_ids, tokens, length, blocks = jax.device_put(
+            [_integers(x) for x in (slot, token_ids, len(prompt), block_table)]
         )
-        self._state = self.compile("admit")(self._take_state(), slot_ids, Request(*arrays, meta=meta))
+        self._state = self.compile("admit")(
+            self._take_state(), slot_ids, Request(tokens, length, blocks, meta)
+        )
 
     def prefill(
         self,
@@ -53,13 +59,13 @@ class Runner:
             chunks[name] = ExtraInput(
                 self._input(name, values), self._input(name, np.array([name in extra_inputs]))
             )
-        inputs = self._input("slot", np.int32([slot])), self._input("start", np.int32([start]))
+        inputs = self._input("slot", _integers(slot)), self._input("start", _integers(start))
         return self._call("prefill", *inputs, self._bitmask(grammar_bitmask, 1, 1), chunks)
 
     def decode(self, slots: Sequence[int], num_steps: int, grammar_bitmask: np.ndarray | None) -> Report:
         """Row i of `grammar_bitmask` and of the report belongs to `slots[i]`."""
         size = next(size for size in self._config.batch_buckets if size >= len(slots))
-        slot_ids = np.int32([*slots, *[self._config.max_num_seqs] * (size - len(slots))])
+        slot_ids = _integers(*slots, *[self._config.max_num_seqs] * (size - len(slots)))
         return self._call(
             f"decode {size}",
             self._input("slots", slot_ids),
@@ -85,7 +91,7 @@ class Runner:
         )
 
     def _input(self, name: str, values: np.ndarray, *, is_constant: bool = False) -> jax.Array:
-        """Returns the values on the device, copying them only if they differ from the last under this name."""
+        """Returns the values on the device, with a copy only if they differ from the last of this name."""
         key = (name, values.shape)
         latest = self._latest_inputs.get(key)
         if latest is None or not (is_constant or np.array_equal(latest[0], values)):

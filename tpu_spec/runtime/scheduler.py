@@ -56,7 +56,7 @@ class Scheduler:
                 self._runner.admit(slot, generation.prompt, meta)
 
     def _prefill(self) -> None:
-        """Runs a bounded number of chunks, so that a long prompt does not hold up the requests that decode."""
+        """Runs a bounded number of chunks, so that a long prompt does not hold up decoding."""
         num_chunks = 0
         for slot, generation in self._slots.items():
             while not generation.is_prefilled and num_chunks < self._config.max_num_seqs:

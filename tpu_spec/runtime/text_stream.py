@@ -9,7 +9,7 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextStream:
-    """A token's text depends on its neighbours (leading spaces, split characters), so it is decoded with them."""
+    """Decodes each token with its neighbours, on which leading spaces and split characters depend."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
         self.text = ""

@@ -49,11 +49,11 @@ def _draw_row(
 
     ranked = np.argsort(-logits, kind="stable")
     scores = (logits[ranked] - best) * scale
-    num_kept = np.count_nonzero((scores > -np.inf) & (scores >= min_score))
+    num_kept = int(np.count_nonzero((scores > -np.inf) & (scores >= min_score)))
     if top_k:
         num_kept = min(num_kept, top_k)
     if top_p < 1:
         running_mass = np.cumsum(np.exp(scores[:num_kept]))
-        num_kept = 1 + np.count_nonzero(running_mass[:-1] < top_p * running_mass[-1])
+        num_kept = 1 + int(np.count_nonzero(running_mass[:-1] < top_p * running_mass[-1]))
     kept = ranked[:num_kept]
     return int(kept[np.argmax(scores[:num_kept] + gumbel((key_left, key_right), kept.astype(np.uint32)))])

@@ -1,0 +1,56 @@
+"""Times `sample` on a batch without penalties, masks, bias or logprobs, against the bare draw."""
+
+import argparse
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, noise, sample
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import settings_of
+from tpu_spec.sampling import backends
+from tpu_spec.sampling.rows import key_words
+
+
+@jax.jit
+def with_everything(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
+    return sample(logits, meta, positions)
+
+
+@jax.jit
+def bare(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
+    settings, vocab_size = settings_of(meta), logits.shape[1]
+    key = noise.row_key(*key_words(settings, jnp.zeros_like(positions), positions))
+    return backends.resolve(None)(logits, DrawParams.of(settings, key, vocab_size), vocab_size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch-size", nargs="+", type=int, default=[8, 64])
+    parser.add_argument("--vocab-size", type=int, default=151_936)
+    arguments = parser.parse_args()
+    for rows in arguments.batch_size:
+        logits = 3 * jax.random.normal(jax.random.key(0), (rows, arguments.vocab_size), jnp.bfloat16)
+        for fields in ({"temperature": 0}, {"top_p": 0.95}, {"top_k": 50, "top_p": 0.95}):
+            params = [SamplingParams(**{"temperature": 0.8, **fields}, seed=seed) for seed in range(rows)]
+            inputs = (
+                logits,
+                TPUSupportedSamplingMetadata.from_params(params, rows, arguments.vocab_size),
+                jnp.arange(rows),
+            )
+            times = {with_everything: [], bare: []}
+            for _ in range(41):  # in turns, so that both meet the same disturbances
+                for function, seconds in times.items():
+                    started = time.perf_counter()
+                    jax.block_until_ready(function(*inputs))
+                    seconds.append(time.perf_counter() - started)
+            full, least = (statistics.median(seconds[1:]) for seconds in times.values())
+            print(
+                f"batch {rows}, {fields}: {full * 1e6:.0f} us, bare {least * 1e6:.0f} us, {full / least:.2f}x"
+            )
+
+
+if __name__ == "__main__":
+    main()

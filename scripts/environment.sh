@@ -1,0 +1,29 @@
+# Sourced by `run` and `test`. It makes a virtual environment on first use, from a Python that is installed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+find_python() {
+  local candidate
+  for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo "tpu-spec needs Python 3.11 or newer. Install it, or set PYTHON to its path." >&2
+  return 1
+}
+
+# ensure_environment FOLDER EXTRAS installs the project there, again whenever its requirements change.
+ensure_environment() {
+  local folder=$1 extras=$2 python stamp
+  stamp="$root $extras $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
+  if [ "$(cat "$folder/installed" 2>/dev/null)" != "$stamp" ]; then
+    echo "Setting up $folder. This happens once." >&2
+    python=$(find_python)
+    "$python" -m venv --clear "$folder"
+    "$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
+      --editable "$root${extras:+[$extras]}" >&2
+    echo "$stamp" >"$folder/installed"
+  fi
+}

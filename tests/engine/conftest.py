@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.engine import tiny
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory, target):
+    """The target with noise on its weights, so that some drafts are accepted and some are not."""
+    rng, tensors = np.random.default_rng(1), load_file(target / "model.safetensors")
+    noisy = {name: x * rng.normal(1, 0.15, x.shape).astype(np.float32) for name, x in tensors.items()}
+    folder = tiny.save(tmp_path_factory.mktemp("drafter"), tiny.CONFIG, noisy)
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def head(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("head"), *tiny.eagle3_head())

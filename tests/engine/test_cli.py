@@ -1,0 +1,159 @@
+"""The command line, on a tiny model."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from tpu_spec import Engine, SamplingParams
+from tpu_spec.cli.main import main
+from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.runtime.outputs import RequestOutput
+
+EVERY_FLAG = {
+    "temperature": "0.8",
+    "top_k": "40",
+    "top_p": "0.9",
+    "min_p": "0.01",
+    "seed": "-5",
+    "repetition_penalty": "1.2",
+    "frequency_penalty": "0.1",
+    "presence_penalty": "-0.2",
+    "logit_bias": '{"70": 3}',
+    "allowed_token_ids": json.dumps(list(range(60, 90))),
+    "bad_words_token_ids": "[[70, 70]]",
+    "min_tokens": "3",
+    "max_tokens": "20",
+    "stop_token_ids": "[5, 6]",
+    "logprobs": "2",
+}
+
+
+def test_every_sampling_flag_reaches_the_engine(target, monkeypatch):
+    seen = []
+
+    def stream(self, prompts, params, **_):
+        seen.append((prompts[0] == self.tokenizer.encode_chat("Hi"), params))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "stream", stream)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in EVERY_FLAG.items()]
+    assert (
+        main(
+            ["generate", f"--model={target}", *flags, "--stop=a", "--stop=b", "--ignore-eos", "--json", "Hi"]
+        )
+        == 130
+    )
+    fields = {name: json.loads(value) for name, value in EVERY_FLAG.items()} | {
+        "stop": ["a", "b"],
+        "ignore_eos": True,
+    }
+    assert seen == [(True, SamplingParams(**fields))]
+    assert fields.keys() == {field.name for field in dataclasses.fields(SamplingParams)}
+
+
+@pytest.mark.slow
+def test_streamed_text_and_json_agree_with_speculation_on_and_off(target, capsys):
+    command = [
+        "generate",
+        f"--model={target}",
+        "--dtype=float32",
+        "--seed=1",
+        "--max-tokens=30",
+        "--allowed-token-ids=70,71",
+        "Hi",
+    ]
+    assert main(command) == 0
+    streamed = capsys.readouterr()
+    assert "1.00 tokens per target step, 0 compiles after warm-up" in streamed.err
+    assert main([*command, "--draft=ngram", "--json", "--logprobs=1"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result.keys() > {field.name for field in dataclasses.fields(RequestOutput)}
+    assert (result["text"] + "\n", len(result["logprobs"]), result["compiles_after_warmup"]) == (
+        streamed.out,
+        30,
+        0,
+    )
+    assert result["tokens_per_target_step"] > 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--top-p=2"], "top_p"),
+        (["--logprobs=1"], "--json"),
+        (["--max-model-len=5"], "max_model_len"),
+        (["--capacities=[]"], "--capacities"),
+        (["--json-schema=missing.json"], "missing.json"),
+        (["--draft=./no/such/folder"], "no/such/folder"),
+    ],
+)
+def test_a_mistake_gives_one_line(target, capsys, flags, named):
+    assert main(["generate", f"--model={target}", *flags, "Hi"]) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("tpu-spec: error: ")
+    assert named in last_line
+
+
+@pytest.mark.slow
+def test_triton_without_a_gpu_is_refused(target):
+    if jax.default_backend() == "gpu":
+        pytest.skip("there is a GPU")
+    command = [
+        sys.executable,
+        "-m",
+        "tpu_spec",
+        "generate",
+        f"--model={target}",
+        "--implementation=triton",
+        "Hi",
+    ]
+    result = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "implementation='triton' needs" in result.stderr
+
+
+@pytest.mark.slow
+def test_bench_reports_each_setting(target, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    files = ["--json", str(tmp_path / "bench.json"), "--plot", str(tmp_path / "bench.png")]
+    assert (
+        main(
+            [
+                "bench",
+                "generate",
+                "--model",
+                str(target),
+                "--draft",
+                str(target),
+                "-k",
+                "2",
+                "--max-tokens=7",
+                "--dtype=float32",
+                *files,
+            ]
+        )
+        == 0
+    )
+    assert "the best K is 2" in capsys.readouterr().out
+    plain, speculating = json.loads((tmp_path / "bench.json").read_text())["measurements"]
+    assert (plain["tokens_per_target_step"], plain["speedup"]) == (1, 1)
+    assert speculating["tokens_per_target_step"] == pytest.approx(7 / 3)
+    assert speculating["acceptance_by_position"] == [1, 1]
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_files_are_read_as_editors_save_them(tmp_path, encoding):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes('{"prompt": "é\u2028x"}\r\n\r\n {"id": 1, "prompt": "b"}'.encode(encoding))
+    assert read_prompts(path) == ["é\u2028x", "b"]
+    path.write_bytes('{"prompt": "a"}\n{"text": "b"}\n'.encode(encoding))
+    with pytest.raises(ValueError, match=r"line 2.*prompt"):
+        read_prompts(path)

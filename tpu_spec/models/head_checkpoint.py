@@ -1,0 +1,184 @@
+"""Reads a head from a published EAGLE, EAGLE-3 or MTP checkpoint, and checks that it fits its target."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.head import HeadConfig, HeadWeights
+from tpu_spec.models.head_config import read_head_config
+from tpu_spec.models.layers import Linear
+from tpu_spec.models.weights import WeightReader, read_block
+
+# What training keeps beside a head, buffers that are computed here, and norms that a flag may turn off.
+_UNUSED_TENSORS = ("verifier_", "rotary_emb.", "t2d", "input_norm.", "fc_norm.")
+
+
+class HeadTarget(NamedTuple):
+    """What a head needs to know of its target, or may share with it."""
+
+    embedding: jax.Array  # [V, Ht]
+    lm_head: jax.Array | None  # [Ht, V]; None when it is the embedding
+    num_layers: int
+
+
+def is_head(tensors: Tensors) -> bool:
+    return any(name.startswith(("fc.", "midlayer.")) or ".hidden_norm." in name for name in tensors.unread)
+
+
+def read_eagle(
+    reader: WeightReader, raw_config: Mapping[str, Any], target: HeadTarget
+) -> tuple[HeadConfig, HeadWeights]:
+    """Reads the original EAGLE and EAGLE-3 layouts, and the `speculators` format."""
+    tensors = reader.tensors
+    assert tensors is not None, "a head's layout shows only in its tensors"
+    first = "midlayer" if any(name.startswith("midlayer.") for name in tensors.unread) else "layers.0"
+    config, settings = read_head_config(raw_config, tensors, first, target.num_layers)
+    block, (vocab_size, target_width) = config.block, target.embedding.shape
+    width, is_eagle3 = block.hidden_size, config.method == "eagle3"
+    _check_fit("vocab_size", block.vocab_size, vocab_size)
+    if not is_eagle3 or settings.get("target_hidden_size"):
+        _check_fit(
+            "target_hidden_size" if is_eagle3 else "hidden_size",
+            settings.get("target_hidden_size") or width,
+            target_width,
+        )
+
+    first_block = read_block(
+        reader, block, first, input_width=2 * width if is_eagle3 else width, has_input_norm=is_eagle3
+    )
+    blocks = (first_block, *(read_block(reader, block, f"layers.{i}") for i in range(1, len(block.windows))))
+    if "embed_tokens.weight" in tensors:
+        embedding = reader.embedding("embed_tokens", vocab_size, width)
+    else:
+        embedding = _shared("embed_tokens", target.embedding, width, target_width)
+    target_ids = _draft_vocabulary(tensors, settings, vocab_size)
+    if "lm_head.weight" in tensors:
+        lm_head: Linear | None = reader.linear(
+            {"lm_head": vocab_size if target_ids is None else len(target_ids)}, width
+        )
+    else:
+        lm_head = _shared(
+            "lm_head", target_rows(target, target_ids, reader.dtype, embedding), width, target_width
+        )
+
+    if is_eagle3:
+        count = len(config.aux_layers)
+        ends = {
+            "fc": reader.linear({"fc": width}, count * target_width),
+            "aux_norm": reader.weight("input_norm", count * target_width)
+            if settings.get("norm_before_fc")
+            else None,
+            "aux_norms": tuple(
+                reader.weight(f"fc_norm.{i}", target_width) for i in range(count) if settings.get("fc_norm")
+            ),
+            "state_norm": reader.weight(f"{first}.hidden_norm", width),
+            "final_norm": reader.weight("norm", width),
+        }
+    else:
+        ends = {"fc": reader.linear({"fc": width}, 2 * width, settings.get("bias", "fc.bias" in tensors))}
+    if unused := sorted(name for name in tensors.unread if not any(part in name for part in _UNUSED_TENSORS)):
+        raise ValueError(f"The head holds {unused[0]}, which its config.json does not account for.")
+    index = None if target_ids is None else draft_index(target_ids, vocab_size)
+    return config, HeadWeights(embedding=embedding, blocks=blocks, lm_head=lm_head, draft_index=index, **ends)
+
+
+def read_mtp(
+    reader: WeightReader, raw_config: Mapping[str, Any], target: HeadTarget
+) -> tuple[HeadConfig, HeadWeights]:
+    """Reads the first MTP layer from a model's own checkpoint, under MiMo's names or DeepSeek's."""
+    tensors, block = reader.tensors, LlamaConfig.from_dict(raw_config)
+    assert tensors is not None, "a head's layout shows only in its tensors"
+    if not block.num_mtp_layers:
+        raise ValueError("The model has no MTP layers: its config.json sets no num_nextn_predict_layers.")
+    (vocab_size, width), num_layers = target.embedding.shape, len(block.windows)
+    _check_fit("vocab_size", block.vocab_size, vocab_size)
+    _check_fit("hidden_size", block.hidden_size, width)
+    is_mimo = any(name.startswith("model.mtp_layers.") for name in tensors.unread)
+    prefix = "model.mtp_layers.0" if is_mimo else f"model.layers.{num_layers}"
+    names = (
+        ("input_proj", "token_layernorm", "hidden_layernorm", "final_layernorm")
+        if is_mimo
+        else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    )
+    fc, token_norm, state_norm, final_norm = (f"{prefix}.{name}" for name in names)
+    own_embedding, own_lm_head = f"{prefix}.embed_tokens", f"{prefix}.shared_head.head"
+    embedding = (
+        reader.embedding(own_embedding, vocab_size, width)
+        if f"{own_embedding}.weight" in tensors
+        else target.embedding
+    )
+    config = HeadConfig(
+        method="mtp",
+        block=dataclasses.replace(block, windows=(None,)),
+        aux_layers=() if raw_config.get("mtp_reads_normed_state") else (num_layers,),
+        state_first=is_mimo,
+        feeds_back_normed=True,
+    )
+    return config, HeadWeights(
+        embedding=embedding,
+        fc=reader.linear({fc: width}, 2 * width),
+        blocks=(read_block(reader, block, prefix),),
+        lm_head=reader.linear({own_lm_head: vocab_size}, width)
+        if f"{own_lm_head}.weight" in tensors
+        else target_rows(target, None, reader.dtype, embedding),
+        token_norm=reader.weight(token_norm, width),
+        state_norm=reader.weight(state_norm, width),
+        final_norm=reader.weight(final_norm, width),
+    )
+
+
+def target_rows(
+    target: HeadTarget, target_ids: np.ndarray | None, dtype: Any, embedding: jax.Array
+) -> Linear | None:
+    """Returns the target's LM head for these ids. None means that the head's `embedding` is just that."""
+    if target_ids is None and target.lm_head is None and embedding is target.embedding:
+        return None
+    weight = target.embedding.T if target.lm_head is None else target.lm_head
+    return Linear((weight if target_ids is None else jnp.take(weight, target_ids, axis=1)).astype(dtype))
+
+
+def draft_index(target_ids: np.ndarray, vocab_size: int) -> jax.Array:  # i32[V]
+    index = np.full(vocab_size, len(target_ids), np.int32)
+    index[target_ids] = np.arange(len(target_ids))
+    return jax.device_put(index)
+
+
+def _draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
+    """Returns the target id of each draft id, or None if they are the same."""
+    default_size = 32_000 if "speculators_config" in settings else vocab_size
+    size = settings.get("draft_vocab_size") or default_size
+    if "d2t" not in tensors and size == vocab_size:
+        return None
+    if "d2t" not in tensors and "t2d" in tensors:
+        name, target_ids = "t2d", np.flatnonzero(tensors.read("t2d", (vocab_size,), is_weight=False))
+    else:  # d2t holds offsets
+        name, target_ids = (
+            "d2t",
+            np.arange(size) + tensors.read("d2t", (size,), is_weight=False).astype(np.int64),
+        )
+    if len(np.unique(target_ids)) != size or not 0 <= target_ids.min() <= target_ids.max() < vocab_size:
+        raise ValueError(
+            f"{name} must map {size} draft ids to different ids in the target's vocabulary of {vocab_size}."
+        )
+    return None if np.array_equal(target_ids, np.arange(vocab_size)) else target_ids
+
+
+def _check_fit(name: str, value: int, target_value: int) -> None:
+    if value != target_value:
+        raise ValueError(
+            f"The head has {name}={value}, but its target has {target_value}. It was made for another model."
+        )
+
+
+def _shared(name: str, weights: Any, width: int, target_width: int) -> Any:
+    if width != target_width:
+        raise ValueError(
+            f"The head has no {name}, and at width {width} cannot share the target's, of {target_width}."
+        )
+    return weights

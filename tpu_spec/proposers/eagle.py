@@ -1,0 +1,103 @@
+"""EAGLE, EAGLE-3 and MTP: a small head drafts from the target's own states."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec.models import checkpoint, head_checkpoint
+from tpu_spec.models.head import HeadConfig, HeadWeights, first_state, head_logits, run_head
+from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.layers import attention_for
+from tpu_spec.models.weights import WeightReader
+from tpu_spec.proposers.drafts import Drafts, DraftSampler
+from tpu_spec.proposers.interface import Proposer, TargetStep
+
+
+class EagleSpeculator(Proposer):
+    """Drafts with a published head, inside `Engine` or in your own step function. See docs/speculation.md.
+
+    Attributes:
+        method: "eagle", "eagle3" or "mtp".
+        aux_layers: the target's layers whose inputs `propose` needs as `aux_hidden`. The number of layers
+            stands for the last one's output, before the final norm.
+    """
+
+    def __init__(self, config: HeadConfig, weights: HeadWeights, *, platform: str) -> None:
+        self.params, self.method, self.aux_layers = weights, config.method, config.aux_layers
+        self._config = config
+        self._attention = attention_for(config.block, weights.fc.weight.dtype, platform)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        embedding: jax.Array,  # [V, Ht]
+        lm_head: jax.Array | None,  # [Ht, V]
+        num_target_layers: int,
+        method: str | None = None,
+        dtype: Any = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Loads a head, and checks that it fits the target.
+
+        Args:
+            name: a Hugging Face Hub name or a folder. For "mtp", the target's own.
+            embedding: the target's, shared if the checkpoint has none.
+            lm_head: the target's, likewise. None if it is the embedding.
+            num_target_layers: how many layers the target has.
+            method: by default "eagle" or "eagle3", as the tensors say.
+            dtype: by default that of `lm_head`, or of `embedding`.
+            config: settings that replace those in the checkpoint's `config.json`.
+        """
+        if method not in (None, "eagle", "eagle3", "mtp"):
+            raise ValueError(f"{method=} must be None, 'eagle', 'eagle3' or 'mtp'.")
+        folder, platform = checkpoint.find_folder(name, with_weights=True), jax.default_backend()
+        settings = checkpoint.read_json(folder / "config.json") | dict(config or {})
+        dtype = dtype or (embedding if lm_head is None else lm_head).dtype
+        read = head_checkpoint.read_mtp if method == "mtp" else head_checkpoint.read_eagle
+        head_config, weights = read(
+            WeightReader(checkpoint.Tensors(folder), dtype, platform),
+            settings,
+            head_checkpoint.HeadTarget(embedding, lm_head, num_target_layers),
+        )
+        if method not in (None, head_config.method):
+            raise ValueError(f"{method=}, but {os.fspath(name)!r} is an {head_config.method} head.")
+        return cls(head_config, weights, platform=platform)
+
+    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
+        return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
+
+    def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
+        config = self._config
+        # The first pass redoes the target's rows from its true states, in its padded shape. What it writes
+        # for rejected positions is overwritten before anything reads it.
+        state = first_state(config, params, step.last_hidden, step.aux_hidden)
+        output, state, cache = run_head(
+            config, params, self._attention, cache, step.next_ids, state, step.batch
+        )
+        last = (jnp.arange(len(state)), step.last_row)
+
+        def extend(
+            carry: tuple[jax.Array, Any], draft: jax.Array, index: jax.Array
+        ) -> tuple[jax.Array, tuple[jax.Array, Any]]:
+            batch = PagedBatch.of(
+                step.next_position + index,
+                (draft >= 0).astype(jnp.int32),
+                step.batch.block_tables,
+                width=1,
+                block_size=step.block_size,
+            )
+            output, state, cache = run_head(
+                config, params, self._attention, carry[1], draft[:, None], carry[0], batch
+            )
+            return head_logits(config, params, output[:, 0]), (state, cache)
+
+        logits = head_logits(config, params, output[last])
+        drafts, (_, cache) = sampler.roll_out(
+            logits, (state[last][:, None], cache), extend, step.room_for_drafts
+        )
+        return drafts, cache

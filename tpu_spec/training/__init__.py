@@ -1,0 +1,1 @@
+"""Makes an EAGLE-3 head for a model that has none."""

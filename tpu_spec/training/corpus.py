@@ -1,0 +1,117 @@
+"""The text that a head learns from: the target's own answers, to given prompts or to ones that it writes."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import tqdm
+
+from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.models.tokenizer import Tokenizer
+from tpu_spec.runtime.engine import Engine
+
+MAX_PROMPT_TOKENS = 80
+MAX_ANSWER_TOKENS = 224
+# The model completes these into user messages. They are model-written, and span the usual kinds of request.
+_OPENINGS = (
+    *(
+        "What",
+        "What is the",
+        "What are some",
+        "Who",
+        "Who was the",
+        "When did",
+        "Where",
+        "Which",
+        "Why do",
+        "Is it",
+    ),
+    *(
+        "How do I",
+        "How does",
+        "How many",
+        "Can you",
+        "Could you help me",
+        "I need",
+        "I am",
+        "My friend",
+        "Please",
+    ),
+    *(
+        "Explain",
+        "Describe",
+        "Compare",
+        "List",
+        "Give me",
+        "Suggest",
+        "Tell me about",
+        "Discuss the",
+        "Create a",
+    ),
+    *(
+        "Write a",
+        "Write a short story about",
+        "Write an email",
+        "Write an article about",
+        "Imagine",
+        "You are a",
+    ),
+    *("Write a Python function", "Implement", "Fix this code:\n", "Solve", "Calculate", "Find the", "If a"),
+    *("A shop sells", "There are", "A farmer has", "Maria buys", "In a class of", "Tom is twice"),
+    *(
+        "Translate this into English:",
+        "Translate this sentence",
+        "Rewrite this:",
+        "Classify",
+        "Correct this:",
+    ),
+    *("Summarize this news story:\n", "Summarize this text:\n", "Give the main points of this report:\n"),
+    *("Read the passage and answer the question.\nPassage:", "Here is some background. The", "In 19"),
+)
+
+
+def longest_conversation(tokenizer: Tokenizer, prompts: Sequence[str] | int) -> int:
+    """Returns the most tokens that a prompt and its answer may need."""
+    if isinstance(prompts, int):  # text can take more tokens when it is encoded again, so allow twice as many
+        return longest_conversation(tokenizer, _OPENINGS) + 2 * MAX_PROMPT_TOKENS
+    return max(len(tokenizer.encode_chat(prompt)) for prompt in prompts) + MAX_ANSWER_TOKENS
+
+
+def write_corpus(
+    engine: Engine, tokenizer: Tokenizer, folder: Path, prompts: Sequence[str] | int, seed: int
+) -> list[list[int]]:
+    """Returns each conversation's token ids. `prompts` may be a number, for the model to write that many."""
+    if isinstance(prompts, int):
+        openings = [_OPENINGS[index % len(_OPENINGS)] for index in range(prompts)]
+        starts = [tokenizer.encode_unfinished_message(opening) for opening in openings]
+        writing = {"temperature": 1.1, "min_p": 0.02, "min_tokens": 4, "max_tokens": MAX_PROMPT_TOKENS}
+        endings = _generate(engine, starts, writing, seed, folder / "prompts.jsonl")
+        prompts = [
+            opening + tokenizer.decode(ending) for opening, ending in zip(openings, endings, strict=True)
+        ]
+    chats = [tokenizer.encode_chat(prompt) for prompt in prompts]
+    answering = {"temperature": 0.7, "min_p": 0.1, "max_tokens": MAX_ANSWER_TOKENS}
+    answers = _generate(engine, chats, answering, seed, folder / "answers.jsonl")
+    return [chat + answer for chat, answer in zip(chats, answers, strict=True)]
+
+
+def _generate(
+    engine: Engine, prompts: list[list[int]], fields: dict, seed: int, log: Path
+) -> list[list[int]]:
+    """Generates what the log does not hold yet, and adds each output to it as it finishes."""
+    # A line without its end was being written when the run was killed.
+    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+    outputs = dict(map(json.loads, lines))
+    missing = [index for index in range(len(prompts)) if index not in outputs]
+    params = [SamplingParams(**fields, seed=(seed << 32) + index) for index in missing]
+    progress = tqdm.tqdm(
+        desc=f"Writing {log.stem}", total=len(prompts), initial=len(prompts) - len(missing), smoothing=0
+    )
+    with log.open("a") as file, progress:
+        file.truncate(sum(len(line) + 1 for line in lines))
+        for update in engine.stream([prompts[index] for index in missing], params):
+            if update.output:
+                outputs[missing[update.index]] = update.output.token_ids
+                print(json.dumps([missing[update.index], update.output.token_ids]), file=file, flush=True)
+                progress.update()
+    return [outputs[index] for index in range(len(prompts))]
