@@ -238,7 +238,7 @@ def test_a_changed_batch_costs_one_small_copy_and_an_unchanged_one_none(monkeypa
     read(req_ids=["a", "b"])
     assert read(all_greedy=True, req_ids=["c", "d"]).temperature is greedy.temperature
     assert copies == []
-    read(req_ids=["a", "c"])
+    read(req_ids=["c", "b"])
     assert copies == [[16 * 328]]
     assert Metadata.from_input_batch(input_batch(all_greedy=True), 2, None, True).top_k.tolist() == [3, VOCAB]
 
