@@ -70,6 +70,8 @@ def draw(
     if logits.dtype not in (jnp.bfloat16, jnp.float32):
         logits = logits.astype(jnp.float32)  # a TPU has no float16 vectors
     num_rows, num_spans = len(logits), pl.cdiv(vocab_size, SPAN)
+    if num_rows < ROWS:  # XLA tiles so short an array differently
+        logits = jnp.pad(logits, ((0, ROWS - num_rows), (0, 0)))
     num_blocks = pl.cdiv(num_rows, ROWS)
     block_bytes = ROWS * num_spans * SPAN * logits.dtype.itemsize
     num_buffers = 2 if block_bytes <= _MAX_DOUBLE_BUFFERED_BYTES else 1

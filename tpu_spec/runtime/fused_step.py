@@ -173,17 +173,20 @@ class FusedStep:
         grammar_bitmask: jax.Array | None,
         emits: jax.Array,  # bool[B]
     ) -> VerifyOutput:
-        logits = self.target.logits(weights.target, hidden.reshape(-1, hidden.shape[-1]))
+        num_reqs, width = hidden.shape[:2]
         return verify(
-            logits.reshape(*hidden.shape[:2], -1),
+            self.target.logits(weights.target, hidden.reshape(num_reqs * width, -1)),
             drafts.token_ids,
             requests.meta,
             requests.length,
             draft_logits=drafts.logits,
             method=self.config.method if self.num_drafts else "coupled",
-            grammar_bitmask=grammar_bitmask,
+            grammar_bitmask=None
+            if grammar_bitmask is None
+            else grammar_bitmask.reshape(num_reqs * width, -1),
             logprobs_mode=self.config.logprobs_mode,
             implementation=self.config.implementation,
+            cu_num_logits=jnp.arange(num_reqs + 1) * width,
             in_prefill=~emits,
         )
 

@@ -32,7 +32,7 @@ def history_overflowed(meta: TPUSupportedSamplingMetadata) -> jax.Array:  # bool
 def adjust_logits(
     logits: jax.Array,  # f32[R, V]
     meta: TPUSupportedSamplingMetadata,  # R rows
-    grammar_bitmask: jax.Array | None,  # i32[R, V / 32]
+    grammar_bitmask: jax.Array | None,  # i32 or u32 [R, >=V / 32]
 ) -> jax.Array:  # f32[R, V]
     settings, tables = settings_of(meta), tables_of(meta)
     logits = _when(
@@ -57,7 +57,7 @@ def _when(is_used: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: j
 
 
 def _restricts(grammar_bitmask: jax.Array | None) -> jax.Array:
-    return jnp.array(False) if grammar_bitmask is None else jnp.any(grammar_bitmask != -1)
+    return jnp.array(False) if grammar_bitmask is None else jnp.any(~grammar_bitmask != 0)
 
 
 def _banned(logits: jax.Array) -> jax.Array:
@@ -70,7 +70,7 @@ def _apply_bitmasks(
 ) -> jax.Array:
     disallowed = _fit_words(tables.disallowed, logits.shape[1], -settings.has_allowed_ids[:, None])
     if grammar_bitmask is not None:
-        disallowed |= ~grammar_bitmask
+        disallowed |= ~lax.bitcast_convert_type(grammar_bitmask[:, : disallowed.shape[1]], jnp.int32)
     return jnp.where(_unpack_bits(disallowed, logits.shape[1]), _banned(logits), logits)
 
 

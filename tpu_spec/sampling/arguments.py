@@ -73,10 +73,3 @@ def check_grammar_bitmask(bitmask: Any, leading: tuple[int, ...], vocab_size: in
     if bitmask.ndim == 0 or bitmask.shape[:-1] != leading or bitmask.shape[-1] < words:
         raise ValueError(f"grammar_bitmask has shape {bitmask.shape}, but must be {(*leading, words)}.")
     return bitmask
-
-
-def flat_grammar_bitmask(bitmask: jax.Array | None, vocab_size: int) -> jax.Array | None:  # i32[R, V / 32]
-    if bitmask is None:
-        return None
-    words = jax.lax.bitcast_convert_type(bitmask, jnp.int32)[..., : bitmask_words(vocab_size)]
-    return words.reshape(-1, words.shape[-1])

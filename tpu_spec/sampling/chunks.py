@@ -1,4 +1,4 @@
-"""Walks flat rows of logits in chunks of whole requests, so that temporaries stay within a budget."""
+"""Walks rows of logits in chunks of whole requests, so that temporaries stay within a budget."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,10 +20,16 @@ PerRow = TypeVar("PerRow")
 def rows_per_chunk(
     max_chunk_bytes: int, vocab_size: int, meta: TPUSupportedSamplingMetadata, rows_per_request: int
 ) -> int:
-    """Returns how many rows fit the budget. A chunk always has room for one whole request."""
+    """Returns how many rows fit the budget: a multiple of a request's most, and at least that."""
     metadata_words = sum(leaf.shape[1] for leaf in jax.tree.leaves(meta))
     row_bytes = 4 * (_LIVE_COPIES * vocab_size + 4 * metadata_words)
-    return max(max_chunk_bytes // row_bytes, rows_per_request)
+    return max(max_chunk_bytes // (row_bytes * rows_per_request), 1) * rows_per_request
+
+
+def flat_rows(array: jax.Array, start: Any, size: int) -> jax.Array:  # [R, n] or [B, K + 1, n] -> [size, n]
+    """Slices before it flattens, because on a TPU flattening copies the array."""
+    rows_per_entry = array.shape[1] if array.ndim == 3 else 1
+    return slice_rows(array, start // rows_per_entry, size // rows_per_entry).reshape(size, -1)
 
 
 def next_chunk_end(cu_num_logits: jax.Array, first: jax.Array, chunk_rows: int) -> jax.Array:

@@ -46,24 +46,25 @@ def key_words(settings: Settings, stream: jax.Array, positions: jax.Array) -> li
 
 
 def draw_rows(
-    logits: jax.Array,  # [R, >=V]
+    logits: jax.Array,  # [R, >=V] or [B, K + 1, >=V]
     rows: Rows,
     cu_num_logits: jax.Array,  # i32[B + 1]
     meta: TPUSupportedSamplingMetadata,
     draft_token_ids: jax.Array,  # i32[B, K]
-    grammar_bitmask: jax.Array | None,  # i32[R, V / 32]
+    grammar_bitmask: jax.Array | None,  # one mask per row of logits
     options: Options,
     redirect: Redirect | None = None,
 ) -> tuple[jax.Array, Logprobs]:
     """Returns each row's token, or minus its `Status`, and its logprobs."""
     draw = backends.resolve(options.implementation)
     vocab_size, width, num_drafts = options.vocab_size, meta.capacities.max_logprobs, draft_token_ids.shape[1]
-    no_logprobs = Logprobs.empty((len(logits),), width)
+    num_rows = len(rows.request)
+    no_tokens, no_logprobs = jnp.zeros(num_rows, jnp.int32), Logprobs.empty((num_rows,), width)
+    chunk_rows = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, meta, num_drafts + 1)
 
     def process(start: Any, size: int) -> tuple[jax.Array, Logprobs]:
-        raw, chunk, grammar = jax.tree.map(
-            lambda x: slice_rows(x, start, size), (logits, rows, grammar_bitmask)
-        )
+        raw, grammar = jax.tree.map(lambda x: chunks.flat_rows(x, start, size), (logits, grammar_bitmask))
+        chunk = jax.tree.map(lambda x: slice_rows(x, start, size), rows)
         row_meta = jax.tree.map(lambda x: x[chunk.request], meta)
         if num_drafts:
             drafts = draft_token_ids[chunk.request]
@@ -84,14 +85,24 @@ def draw_rows(
 
         return tokens, lax.cond(jnp.any(wanted >= 0), logprobs, lambda: Logprobs.empty((size,), width))
 
-    def in_chunks() -> tuple[jax.Array, Logprobs]:
-        chunk_rows = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, meta, num_drafts + 1)
-        unprocessed = (jnp.zeros(len(logits), jnp.int32), no_logprobs)
-        return chunks.map_chunks(process, unprocessed, cu_num_logits, chunk_rows)
+    def with_extras() -> tuple[jax.Array, Logprobs]:
+        return chunks.map_chunks(process, (no_tokens, no_logprobs), cu_num_logits, chunk_rows)
+
+    def draw_as_they_are(start: Any, size: int) -> jax.Array:
+        params = jax.tree.map(lambda x: slice_rows(x, start, size), rows.params)
+        return draw(chunks.flat_rows(logits, start, size), params, vocab_size)
+
+    def without_extras() -> tuple[jax.Array, Logprobs]:
+        if logits.ndim == 2 or num_rows <= chunk_rows:
+            return draw_as_they_are(0, num_rows), no_logprobs
+        return lax.platform_dependent(
+            tpu=lambda: chunks.map_chunks(draw_as_they_are, no_tokens, cu_num_logits, chunk_rows),
+            default=lambda: draw_as_they_are(0, num_rows),
+        ), no_logprobs
 
     if redirect is not None:
-        return in_chunks()
+        return with_extras()
     # A batch with nothing but temperature and filters goes straight to the kernel, in its own dtype.
     settings = settings_of(meta)
     has_extras = adjust.needs_adjusting(settings, grammar_bitmask) | jnp.any(settings.num_logprobs >= 0)
-    return lax.cond(has_extras, in_chunks, lambda: (draw(logits, rows.params, vocab_size), no_logprobs))
+    return lax.cond(has_extras, with_extras, without_extras)

@@ -76,7 +76,7 @@ def _sample(
         jnp.arange(num_rows + 1),
         meta,
         jnp.zeros((num_rows, 0), jnp.int32),
-        arguments.flat_grammar_bitmask(grammar_bitmask, options.vocab_size),
+        grammar_bitmask,
         options,
     )
     return SampleOutput(jnp.maximum(results, -1), jnp.maximum(-results, 0), logprobs)
@@ -105,7 +105,6 @@ def _processed_logits(
     logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
 ) -> jax.Array:
     settings, no_key = settings_of(meta), jnp.zeros(len(logits), jnp.uint32)
-    grammar_bitmask = arguments.flat_grammar_bitmask(grammar_bitmask, vocab_size)
     adjusted = adjust.adjust_logits(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
     scores = kept_set.kept_scores(adjusted, DrawParams.of(settings, (no_key, no_key), vocab_size))
     scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)

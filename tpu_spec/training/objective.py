@@ -1,5 +1,6 @@
 """The head's loss: it matches the target's distribution over several drafts, each from its own last state."""
 
+import operator
 from typing import Any
 
 import jax
@@ -9,10 +10,13 @@ from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.head import HeadConfig, HeadWeights, first_state, run_head
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Linear
+from tpu_spec.training.mixed_precision import in_mixed_precision
 from tpu_spec.training.states import Windows
 
 NUM_DRAFTS = 3
-_LOSS_DECAY = 0.7
+_LOSS_DECAY = 0.5
+# Later drafts count only when the first is right, so they train on a share of the windows.
+_LATER_DRAFTS_ONE_IN = 4
 
 
 class UnrolledAttention(PagedAttention):
@@ -52,7 +56,7 @@ class UnrolledAttention(PagedAttention):
 
 
 def unroll(config: HeadConfig, weights: HeadWeights, windows: Windows) -> list[jax.Array]:
-    """Returns the LM head's input for each draft, [B, T - NUM_DRAFTS, H], with the true tokens fed in."""
+    """Returns the LM head's input for each draft, [windows, T - NUM_DRAFTS, H], with the true tokens fed in."""
     length = windows.token_ids.shape[1] - NUM_DRAFTS
     attention = UnrolledAttention(
         num_kv_heads=config.block.num_kv_heads, head_dim=config.block.head_dim, dtype=jnp.float32
@@ -61,6 +65,9 @@ def unroll(config: HeadConfig, weights: HeadWeights, windows: Windows) -> list[j
     caches: list[Any] = [[] for _ in weights.blocks]
     state, outputs = first_state(config, weights, last, aux), []
     for step in range(NUM_DRAFTS):
+        if step == 1:
+            kept = -(-len(state) // _LATER_DRAFTS_ONE_IN)
+            windows, state, caches = jax.tree.map(operator.itemgetter(slice(kept)), (windows, state, caches))
         batch = PagedBatch(windows.positions[:, :length] + step, *[jnp.zeros(0, jnp.int32)] * 3)
         token_ids = windows.token_ids[:, step + 1 : step + 1 + length]
         output, state, caches = run_head(config, weights, attention, caches, token_ids, state, batch)
@@ -71,15 +78,21 @@ def unroll(config: HeadConfig, weights: HeadWeights, windows: Windows) -> list[j
 def loss_and_agreement(
     config: HeadConfig, weights: HeadWeights, lm_head: Linear, windows: Windows
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the cross-entropy and how often each draft is the target's best, in the draft vocabulary."""
+    """Returns the cross-entropy, and how often each draft in the first window is the target's best."""
+    weights, lm_head = in_mixed_precision((weights, lm_head))
     target_logits = lm_head(windows.states[:, :, -1].astype(jnp.float32))
-    targets, best = jax.nn.softmax(target_logits), target_logits.argmax(axis=-1)
+    targets, is_best = (
+        jax.nn.softmax(target_logits),
+        target_logits == target_logits.max(axis=-1, keepdims=True),
+    )
     loss, agreement = jnp.zeros(()), []
     for step, output in enumerate(unroll(config, weights, windows)):
-        rows = slice(step + 1, step + 1 + output.shape[1])
-        counts = windows.conversation[:, rows] == windows.conversation[:, : output.shape[1]]
+        count, length = output.shape[:2]
+        rows = (slice(count), slice(step + 1, step + 1 + length))
+        counts = windows.conversation[rows] == windows.conversation[:count, :length]
         logits = lm_head(output)
-        entropies = jax.nn.logsumexp(logits, axis=-1) - (targets[:, rows] * logits).sum(axis=-1)
+        entropies = jax.nn.logsumexp(logits, axis=-1) - (targets[rows] * logits).sum(axis=-1)
         loss += _LOSS_DECAY**step * entropies.mean(where=counts)
-        agreement.append(jnp.mean(logits.argmax(axis=-1) == best[:, rows], where=counts))
+        agrees = jnp.any(is_best[rows][0] & (logits[0] == logits[0].max(axis=-1, keepdims=True)), axis=-1)
+        agreement.append(jnp.mean(agrees, where=counts[0]))
     return loss, jnp.stack(agreement)

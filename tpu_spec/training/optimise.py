@@ -19,7 +19,7 @@ from tpu_spec.training.new_head import initial_weights
 from tpu_spec.training.objective import NUM_DRAFTS, loss_and_agreement
 from tpu_spec.training.states import WINDOW, Windows, cut_windows
 
-_WINDOWS_PER_STEP = 4
+_WINDOWS_PER_STEP = 8
 _LEARNING_RATE = 3e-3
 _WEIGHT_DECAY = 0.1
 _STATE_NOISE = 0.1
@@ -51,7 +51,7 @@ def fit_head(
 
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0),
-        optax.contrib.muon(schedule, weight_decay=_WEIGHT_DECAY, consistent_rms=0.2),
+        optax.contrib.muon(schedule, weight_decay=_WEIGHT_DECAY, consistent_rms=0.2, ns_steps=4),
     )
 
     @functools.partial(jax.jit, donate_argnums=0)

@@ -14,7 +14,7 @@ import tqdm
 from tpu_spec.models.interface import Model, PagedBatch
 from tpu_spec.training.files import write_atomically
 
-WINDOW = 512
+WINDOW = 256
 _ROWS, _CHUNK, _BLOCK_SIZE = 8, 32, 16
 _CONVERSATIONS_PER_FILE = 64
 # Conversations are short. Gaps of up to this many positions between them teach the head long distances.

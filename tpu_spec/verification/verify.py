@@ -1,6 +1,7 @@
 """`verify`: draws a token at every draft position, and emits them as far as the drafts agree."""
 
 import functools
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -122,8 +123,7 @@ def _verify(
     options: Options,
 ) -> VerifyOutput:
     num_reqs, num_drafts = drafts.shape
-    logits = logits.reshape(-1, logits.shape[-1])
-    row_ids, slots = jnp.arange(len(logits)), jnp.arange(num_drafts + 1)
+    row_ids, slots = jnp.arange(math.prod(logits.shape[:-1])), jnp.arange(num_drafts + 1)
     if cu_num_logits is None:
         cu_num_logits, request = jnp.arange(num_reqs + 1) * (num_drafts + 1), row_ids // (num_drafts + 1)
     else:
@@ -142,12 +142,11 @@ def _verify(
             is_block=method == "block",
         )
     rows = _describe_rows(meta, positions, request, row_ids - cu_num_logits[request], method, options)
-    grammar_bitmask = arguments.flat_grammar_bitmask(grammar_bitmask, options.vocab_size)
     per_row = draw_rows(logits, rows, cu_num_logits, meta, drafts, grammar_bitmask, options, redirect)
     row_of_slot = cu_num_logits[:-1, None] + slots
     results, logprobs = jax.tree.map(lambda x: jnp.take(x, row_of_slot, axis=0, mode="clip"), per_row)
 
-    is_misshapen = (num_rows < 0) | (num_rows > num_drafts + 1) | (cu_num_logits[1:] > len(logits))
+    is_misshapen = (num_rows < 0) | (num_rows > num_drafts + 1) | (cu_num_logits[1:] > len(row_ids))
     results = jnp.where(is_misshapen[:, None], -Status.TOO_MANY_ROWS, results)
     is_live = (settings_of(meta).is_request != 0) & (num_rows != 0)
     if in_prefill is not None:
