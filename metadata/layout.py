@@ -86,9 +86,12 @@ def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict
     """Returns the shape of each field of `Tables`."""
     biases = min(capacities.max_logit_bias, vocab_size)
     outputs = min(capacities.max_distinct_output_tokens, vocab_size)
+    words = bitmask_words(vocab_size)
+    if words > 128:  # whole TPU tiles, or a large batch is stored transposed and copied to be read
+        words += -words % 128
     widths = {
-        "disallowed": bitmask_words(vocab_size),
-        "in_prompt": bitmask_words(vocab_size),
+        "disallowed": words,
+        "in_prompt": words,
         "bias_ids": biases,
         "bias_values": biases,
         "bad_words": capacities.max_bad_words_tokens,

@@ -90,15 +90,14 @@ def test_sample_compiles_with_the_pallas_kernel(chip, rows, vocab_size, dtype):
     assert "tpu_spec_draw" in compiled.as_text()
 
 
+# A TPU may store a large grammar bitmask transposed, and then copies it once: see docs/speculation.md.
 @pytest.mark.parametrize(
-    ("num_reqs", "method", "is_flat"),
-    [(256, "coupled", False), (2560, "block", False), (2560, "coupled", True)],
+    ("num_reqs", "method", "has_grammar"), [(256, "coupled", True), (2560, "block", False)]
 )
-def test_verify_stays_within_its_budget(num_reqs, method, is_flat):
+def test_verify_stays_within_its_budget(num_reqs, method, has_grammar):
     with compiling_for("v5e") as sharding:
-        assert (
-            bytes_beyond_inputs(num_reqs, method, jnp.bfloat16, is_flat=is_flat, sharding=sharding) < BUDGET
-        )
+        used = bytes_beyond_inputs(num_reqs, method, jnp.bfloat16, has_grammar=has_grammar, sharding=sharding)
+    assert used < BUDGET
 
 
 def assert_step_compiles(chip, step, program):

@@ -10,7 +10,7 @@ from tpu_spec.metadata.sampling_metadata import metadata_shape
 BUDGET, VOCAB = 256 << 20, 151_936
 
 
-def bytes_beyond_inputs(num_reqs, method, dtype, *, is_flat=False, sharding=None):
+def bytes_beyond_inputs(num_reqs, method, dtype, *, is_flat=False, has_grammar=True, sharding=None):
     def shape(*sizes, dtype=jnp.int32):
         return jax.ShapeDtypeStruct(sizes, dtype)
 
@@ -21,7 +21,7 @@ def bytes_beyond_inputs(num_reqs, method, dtype, *, is_flat=False, sharding=None
         "meta": metadata_shape(num_reqs, VOCAB, Capacities()),
         "positions": shape(num_reqs),
         "draft_logits": shape(num_reqs, 4, VOCAB, dtype=dtype),
-        "grammar_bitmask": shape(*rows, VOCAB // 32),
+        "grammar_bitmask": shape(*rows, VOCAB // 32) if has_grammar else None,
         "cu_num_logits": shape(num_reqs + 1) if is_flat else None,
     }
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)

@@ -75,7 +75,7 @@ def _apply_bitmasks(
 
 
 def _fit_words(words: jax.Array, vocab_size: int, fill: jax.Array | int) -> jax.Array:
-    """Metadata made without a `vocab_size` has bitmasks of another width than the logits need."""
+    """The metadata's bitmasks are padded, or without a `vocab_size` have a width of their own."""
     missing = max(bitmask_words(vocab_size) - words.shape[1], 0)
     padding = jnp.broadcast_to(fill, (len(words), missing))
     return jnp.concatenate([words[:, : bitmask_words(vocab_size)], padding], axis=1)

@@ -8,13 +8,16 @@ A row with no usable q (greedy, past the drafts, or failed) is drawn from p itse
 draft only if the two agree, which is exact too.
 """
 
+import operator
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from tpu_spec import noise
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.sampling import kept_set
-from tpu_spec.sampling.row_blocks import map_row_blocks
+from tpu_spec.sampling.row_blocks import map_row_blocks, read_part
 from tpu_spec.sampling.rows import Rows
 
 
@@ -30,7 +33,10 @@ def redirect_to_residual(
     num_drafts, vocab_size = draft_token_ids.shape[1], logits.shape[1]
     slot = (rows.request, jnp.minimum(rows.offset, num_drafts - 1))
     draft = jnp.where(rows.offset < num_drafts, draft_token_ids[slot], -1)
-    drafter = draft_logits[slot][:, :vocab_size].astype(jnp.float32)
+    # Row by row, because to gather such wide rows a TPU copies the whole array.
+    drafter = lax.map(lambda at: read_part(draft_logits, at, operator.getitem), slot)[:, :vocab_size].astype(
+        jnp.float32
+    )
     p = _normalised(kept_set.kept_scores(logits, rows.params))
     q = _normalised((drafter - drafter.max(axis=1, keepdims=True)) * rows.params.scale[:, None])
     p_draft, q_draft = (jnp.take_along_axis(x, draft[:, None], axis=1, mode="clip")[:, 0] for x in (p, q))
