@@ -32,7 +32,7 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131_072,
 }
-DRAFT_VOCAB_SIZE, PROMPT_TOKENS, TIMED_STEPS = 32_000, 512, 64
+DRAFT_VOCAB_SIZE, PROMPT_TOKENS, TIMED_STEPS = 32_000, 512, 128
 
 
 def random_weights(config: LlamaConfig, platform: str) -> LlamaWeights:

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,26 @@ from tpu_spec.metadata.sampling_metadata import settings_of
 from tpu_spec.sampling import backends
 from tpu_spec.sampling.rows import key_words
 
+CALLS = 10
 
-@jax.jit
+
+def in_a_loop(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Calls it as a decode loop would, so that the time holds no dispatch and each call needs the last."""
+
+    def run(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
+        return jax.lax.fori_loop(
+            0, CALLS, lambda _, positions: positions + draw(logits, meta, positions), positions
+        )
+
+    return jax.jit(run)
+
+
+@in_a_loop
 def with_everything(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
-    return sample(logits, meta, positions)
+    return sample(logits, meta, positions).token_ids
 
 
-@jax.jit
+@in_a_loop
 def bare(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
     settings, vocab_size = settings_of(meta), logits.shape[1]
     key = noise.row_key(*key_words(settings, jnp.zeros_like(positions), positions))
@@ -41,11 +55,11 @@ def main() -> None:
                 jnp.arange(rows),
             )
             times = {with_everything: [], bare: []}
-            for _ in range(41):  # in turns, so that both meet the same disturbances
+            for _ in range(9):  # in turns, so that both meet the same disturbances
                 for function, seconds in times.items():
                     started = time.perf_counter()
                     jax.block_until_ready(function(*inputs))
-                    seconds.append(time.perf_counter() - started)
+                    seconds.append((time.perf_counter() - started) / CALLS)
             full, least = (statistics.median(seconds[1:]) for seconds in times.values())
             print(
                 f"batch {rows}, {fields}: {full * 1e6:.0f} us, bare {least * 1e6:.0f} us, {full / least:.2f}x"

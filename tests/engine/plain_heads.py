@@ -103,12 +103,12 @@ class PlainHead:
         ) * 2
 
     def logits(self, output):
-        full = self.target.lm_head(output)
+        head = self.target.lm_head
         if "d2t" not in self.tensors:
-            return full
+            return head(output)
         ids = torch.arange(len(self.tensors["d2t"])) + self.tensors["d2t"]
-        reduced = self.linear("lm_head", output) if "lm_head.weight" in self.tensors else full[ids]
-        return torch.full_like(full, -torch.inf).index_put(
+        reduced = self.linear("lm_head", output) if "lm_head.weight" in self.tensors else head(output)[ids]
+        return torch.full((head.out_features,), -torch.inf).index_put(
             (ids,), reduced * self.config.get("logit_scale", 1)
         )
 

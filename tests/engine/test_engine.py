@@ -167,8 +167,8 @@ def test_a_model_drafting_for_itself_has_every_draft_accepted(target, method):
 
 @pytest.mark.slow
 def test_block_verification_in_the_engine_keeps_the_distribution(target, drafter, plain):
-    def table(engine, first_seed):
-        fields = {"allowed_token_ids": [3, 4], "max_tokens": 5, "temperature": 1.5}
+    def table(engine, first_seed, **planted):
+        fields = {"allowed_token_ids": [3, 4], "max_tokens": 5, "temperature": 1.5, **planted}
         params = [SamplingParams(seed=first_seed + index, **fields) for index in range(1200)]
         codes = [
             (np.array(output.token_ids) - 3) @ 2 ** np.arange(5)
@@ -181,8 +181,7 @@ def test_block_verification_in_the_engine_keeps_the_distribution(target, drafter
 
     expected = table(plain, 0)
     assert p_value(table(engine_for(target, drafter, method="block", max_num_seqs=1), 5000), expected) > 1e-3
-    # The test can tell the drafter's distribution from the target's.
-    assert p_value(table(engine_for(drafter, max_num_seqs=1), 5000), expected) < 1e-6
+    assert p_value(table(plain, 5000, logit_bias={3: 0.5}), expected) < 1e-6
 
 
 def test_output_stops_at_max_model_len_without_touching_a_neighbour(plain, speculating):

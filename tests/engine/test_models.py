@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 from safetensors.numpy import load_file, save_file
 
 from tests.engine import tiny
@@ -96,24 +96,28 @@ def test_shards_and_16_bit_types_give_the_same_model(tmp_path, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 5])
-def test_the_tpu_attention_kernel_agrees_with_xla(window):
-    if jax.default_backend() == "gpu":
-        pytest.skip("the TPU interpreter runs on a CPU")
+def test_the_tpu_attention_call_agrees_with_xla(monkeypatch, window):
+    def defined_kernel(*arrays, num_kv_pages_per_block, num_queries_per_block, **arguments):
+        """JAX's own checks and definition of its kernel, which its TPU interpreter cannot run."""
+        ragged.dynamic_validate_inputs(*arrays, **arguments)
+        assert (np.diff(arguments["cu_q_lens"])[: arguments["num_seqs"][0]] > 0).all()
+        output = ragged.ref_ragged_paged_attention(*arrays, **arguments)
+        return jnp.full_like(arrays[0], jnp.nan).at[: len(output)].set(output)
+
+    monkeypatch.setattr(ragged, "ragged_paged_attention", defined_kernel)
     rng, tables = np.random.default_rng(2), jnp.asarray([[5, 0, 3], [1, 7, 8], [2, 6, 4]])
     kinds = [
         kind(num_kv_heads=3, head_dim=16, dtype=jnp.float32)
         for kind in (PagedAttention, RaggedPagedAttention)
     ]
     caches = [jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), kind.cache_shape(9, 8)) for kind in kinds]
-    calls, starts = [jax.jit(kind.__call__, static_argnums=5) for kind in kinds], np.zeros(3, np.int32)
+    starts = np.zeros(3, np.int32)
     for counts in np.int32([[8, 3, 8], [0, 8, 5], [0, 0, 0], [2, 0, 1]]):
         batch = PagedBatch.of(jnp.asarray(starts), jnp.asarray(counts), tables, width=8, block_size=8)
         inputs = [rng.normal(size=(3, 8, 3, *rest)).astype(np.float32) for rest in ((3, 16), (16,), (16,))]
-        with pltpu.force_tpu_interpret_mode():
-            outputs, caches = zip(
-                *(call(*inputs, cache, batch, window) for call, cache in zip(calls, caches, strict=True)),
-                strict=True,
-            )
+        with jax.default_matmul_precision("highest"):
+            results = [kind(*inputs, cache, batch, window) for kind, cache in zip(kinds, caches, strict=True)]
+        outputs, caches = zip(*results, strict=True)
         is_token = np.arange(8) < counts[:, None]
         np.testing.assert_allclose(
             np.asarray(outputs[1])[is_token], np.asarray(outputs[0])[is_token], atol=1e-5

@@ -75,7 +75,12 @@ class DraftSampler:
         stream = self.positions if self.method == "block" else jnp.zeros_like(self.positions)
         key = noise.row_key(*key_words(settings, stream, self.positions + index))
         params = DrawParams.of(settings, key, vocab_size)
-        logits = adjust.adjust_logits(logits.astype(jnp.float32), self.meta.advance(drafts.token_ids), None)
+        logits = lax.cond(
+            adjust.needs_adjusting(settings, None),
+            lambda x: adjust.adjust_logits(x, self.meta.advance(drafts.token_ids), None),
+            lambda x: x,
+            logits.astype(jnp.float32),
+        )
         if drafts.logits is not None:
             # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
             logits = jnp.where(kept_set.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)

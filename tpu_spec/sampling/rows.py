@@ -105,4 +105,8 @@ def draw_rows(
     # A batch with nothing but temperature and filters goes straight to the kernel, in its own dtype.
     settings = settings_of(meta)
     has_extras = adjust.needs_adjusting(settings, grammar_bitmask) | jnp.any(settings.num_logprobs >= 0)
-    return lax.cond(has_extras, with_extras, without_extras)
+    # On CUDA a condition makes the host wait for the device. Launched before it, the draw costs no idle time.
+    early = lax.platform_dependent(cuda=without_extras, default=lambda: (no_tokens, no_logprobs))
+    return lax.cond(
+        has_extras, with_extras, lambda: lax.platform_dependent(cuda=lambda: early, default=without_extras)
+    )

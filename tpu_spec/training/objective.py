@@ -56,7 +56,7 @@ class UnrolledAttention(PagedAttention):
 
 
 def unroll(config: HeadConfig, weights: HeadWeights, windows: Windows) -> list[jax.Array]:
-    """Returns the LM head's input for each draft, [windows, T - NUM_DRAFTS, H], with the true tokens fed in."""
+    """Returns the LM head's input for each draft, [windows, T - NUM_DRAFTS, H], fed the true tokens."""
     length = windows.token_ids.shape[1] - NUM_DRAFTS
     attention = UnrolledAttention(
         num_kv_heads=config.block.num_kv_heads, head_dim=config.block.head_dim, dtype=jnp.float32

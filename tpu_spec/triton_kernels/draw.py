@@ -41,21 +41,15 @@ def launch(logits: Any, table: Any, results: Any, scratch: Any, vocab_size: int)
         scratch: int32, of `scratch_shape`.
         vocab_size: V.
     """
-    num_spans = triton.cdiv(vocab_size, noise.SPAN)
-    for first in range(0, len(logits), _MAX_ROWS_PER_LAUNCH):
-        rows = slice(first, first + _MAX_ROWS_PER_LAUNCH)
-        shared = (
-            logits[rows],
-            logits.stride(0),
-            table[rows],
-            scratch,
-            scratch.stride(0),
-            vocab_size,
-            num_spans,
-        )
-        num_rows = len(results[rows])
-        _summarise[(num_spans, num_rows)](*shared, num_warps=1)  # so that no reduction crosses warps
-        _select[(num_rows,)](*shared, results[rows], triton.next_power_of_2(num_spans), num_warps=8)
+    num_spans = -(-vocab_size // noise.SPAN)
+    if (num_rows := results.shape[0]) > _MAX_ROWS_PER_LAUNCH:
+        for first in range(0, num_rows, _MAX_ROWS_PER_LAUNCH):
+            rows = slice(first, first + _MAX_ROWS_PER_LAUNCH)
+            launch(logits[rows], table[rows], results[rows], scratch, vocab_size)
+        return
+    shared = (logits, logits.stride(0), table, scratch, scratch.stride(0), vocab_size, num_spans)
+    _summarise[(num_spans, num_rows)](*shared, num_warps=1)  # so that no reduction crosses warps
+    _select[(num_rows,)](*shared, results, 1 << (num_spans - 1).bit_length(), num_warps=8)
 
 
 @triton.jit
