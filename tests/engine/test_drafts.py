@@ -344,3 +344,8 @@ def test_a_torch_file_loads_like_safetensors_and_runs_no_code(tmp_path, head):
     with pytest.raises(ValueError, match=r"pytorch_model\.bin"):
         load_head(tmp_path)
     assert not (tmp_path / "made").exists()
+
+
+def test_a_llama_head_keeps_its_sliding_window(tmp_path):
+    config, tensors = eagle3_head(sliding_window=5, layer_types=["sliding_attention"])
+    assert load_head(tiny.save(tmp_path, config, tensors))._config.block.windows == (5,)

@@ -66,6 +66,11 @@ def read_head_config(
         has_qkv_bias=has_qkv_bias,
         has_output_bias=has_bias,
     )
+    if kinds := settings.get("layer_types"):  # in a head these count whatever the block's family
+        window = settings.get("sliding_window")
+        block = dataclasses.replace(
+            block, windows=tuple(window if "sliding" in kind else None for kind in kinds)
+        )
     if method == "eagle":
         return HeadConfig(method=method, block=block), settings
     head = HeadConfig(
