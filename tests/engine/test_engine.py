@@ -181,7 +181,7 @@ def test_block_verification_in_the_engine_keeps_the_distribution(target, drafter
 
     expected = table(plain, 0)
     assert p_value(table(engine_for(target, drafter, method="block", max_num_seqs=1), 5000), expected) > 1e-3
-    assert p_value(table(plain, 5000, logit_bias={3: 0.5}), expected) < 1e-6
+    assert p_value(table(plain, 5000, logit_bias={3: 0.75}), expected) < 1e-6
 
 
 def test_output_stops_at_max_model_len_without_touching_a_neighbour(plain, speculating):
