@@ -42,7 +42,7 @@ def bare(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-size", nargs="+", type=int, default=[8, 64])
+    parser.add_argument("--batch-size", nargs="+", type=int, default=[8, 32])
     parser.add_argument("--vocab-size", type=int, default=151_936)
     arguments = parser.parse_args()
     for rows in arguments.batch_size:
