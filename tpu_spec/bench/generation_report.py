@@ -55,6 +55,8 @@ def save_plot(measurements: Sequence[Measurement], title: str, path: Path) -> No
         per_step.plot(lengths, [row.tokens_per_target_step for row in rows], "o-", label=name)
         acceptance.plot(range(1, len(shares) + 1), shares, "o-")
         speed.plot(lengths, [row.speedup for row in rows], "o-")
+    for axes in (per_step, speed):
+        axes.margins(y=0.3)
     per_step.set(xlabel="K", ylabel="tokens per target step", ylim=(1, None))
     acceptance.set(xlabel="draft position", ylabel="share of drafts accepted", ylim=(0, 1))
     speed.set(xlabel="K", ylabel="speed against no speculation", ylim=(0, None))
