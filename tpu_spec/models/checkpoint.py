@@ -32,9 +32,10 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
     """
     if (path := Path(name).expanduser()).is_dir():
         return path
-    folder = _download(name, _SMALL_FILES)
-    for file in _WEIGHT_FILES if with_weights else ():
-        if _weight_files(folder := _download(name, [file.replace(".", "*.") + "*"])):
+    if not with_weights:
+        return _download(name, _SMALL_FILES)
+    for file in _WEIGHT_FILES:
+        if _weight_files(folder := _download(name, [*_SMALL_FILES, file.replace(".", "*.") + "*"])):
             break
     return folder
 

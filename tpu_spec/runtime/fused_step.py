@@ -16,7 +16,7 @@ from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 from tpu_spec.runtime.config import EngineConfig
-from tpu_spec.verification.verify import VerifyOutput, verify
+from tpu_spec.verification.verify import VerifyOutput, leading_run, verify
 
 
 class Weights(NamedTuple):
@@ -243,9 +243,7 @@ class FusedStep:
         )
         drafts, proposer_cache = self.proposer.propose(weights.proposer, state.proposer_cache, step, sampler)
         is_usable = (drafts.token_ids >= 0) & (drafts.token_ids < self.target.vocab_size)
-        is_usable = (jnp.cumsum(~is_usable, axis=1) == 0) & (
-            jnp.arange(self.num_drafts) < step.room_for_drafts[:, None]
-        )
+        is_usable = leading_run(is_usable) & (jnp.arange(self.num_drafts) < step.room_for_drafts[:, None])
         drafts = drafts._replace(token_ids=jnp.where(is_usable, drafts.token_ids, -1))
         return State(Slots(requests, is_decoding, drafts), state.target_cache, proposer_cache)
 

@@ -130,7 +130,7 @@ def _verify(
         cu_num_logits = cu_num_logits.astype(jnp.int32)
         request = jnp.sum(row_ids[:, None] >= cu_num_logits[1:-1], axis=1)
     num_rows = jnp.diff(cu_num_logits)
-    is_draft = _leading_run(drafts >= 0) & (slots[1:] < num_rows[:, None])
+    is_draft = leading_run(drafts >= 0) & (slots[1:] < num_rows[:, None])
     drafts = jnp.where(is_draft, drafts.astype(jnp.int32), -1)
 
     redirect = None
@@ -182,7 +182,7 @@ def _emit(
     is_live: jax.Array,  # bool[B]
 ) -> VerifyOutput:
     goes_on = (drafts >= 0) & (results[:, :-1] == drafts) & ~is_stop_token(meta, drafts)
-    is_reached = _leading_run(jnp.concatenate([is_live[:, None], goes_on], axis=1))
+    is_reached = leading_run(jnp.concatenate([is_live[:, None], goes_on], axis=1))
     is_reached &= jnp.arange(results.shape[1]) < settings_of(meta).max_tokens_left[:, None]
     is_emitted = is_reached & (results >= 0)
     num_sampled = is_emitted.sum(axis=1, dtype=jnp.int32)
@@ -195,5 +195,6 @@ def _emit(
     )
 
 
-def _leading_run(flags: jax.Array) -> jax.Array:  # bool[B, n]
+def leading_run(flags: jax.Array) -> jax.Array:  # bool[B, n]
+    """Keeps each row's flags up to its first false one."""
     return jnp.cumsum(~flags, axis=1) == 0
