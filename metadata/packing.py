@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tpu_spec.metadata import layout
-from tpu_spec.metadata.layout import COLUMN, FIRST_STOP_COLUMN, NO_LIMIT, Capacities
+from tpu_spec.metadata import layout, tensors
+from tpu_spec.metadata.layout import FIRST_STOP_COLUMN, NO_LIMIT, Capacities
 from tpu_spec.metadata.params import (
     FLOAT32_MAX,
     FLOAT32_TINY,
@@ -47,8 +47,7 @@ class HostBatch:
         )
 
     def column(self, name: str) -> np.ndarray:  # [B], a view
-        is_float = COLUMN[name] < layout.NUM_FLOAT_COLUMNS
-        return (self.packed.view(np.float32) if is_float else self.packed)[:, COLUMN[name]]
+        return tensors.column(self.packed, name)
 
     def write(self, rows: int | slice, **settings: Any) -> None:
         for name, value in settings.items():

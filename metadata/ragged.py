@@ -6,6 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.metadata.params import parse_integer
+from tpu_spec.metadata.sampling_metadata import as_integers
+
 
 class GatheredDrafts(NamedTuple):
     draft_token_ids: jax.Array  # i32[B, K]; -1 is "no draft"
@@ -13,7 +16,6 @@ class GatheredDrafts(NamedTuple):
     in_prefill: jax.Array  # bool[B]: the prompt goes on, so nothing is drawn
 
 
-@functools.partial(jax.jit, static_argnames="num_speculative_tokens")
 def gather_drafts(
     input_ids: jax.Array,  # i32[T]: the step's tokens, request after request
     positions: jax.Array,  # i32[T]: each token's index in its sequence
@@ -28,7 +30,26 @@ def gather_drafts(
     A request's first row comes from its last known token, and each further row from a draft. When that
     first token is part of the prompt, the drafts are a scheduler's placeholders and become -1.
     """
-    if cu_num_logits.shape != (prefill_lens.shape[0] + 1,):
+    return _gather_drafts(
+        as_integers("input_ids", input_ids),
+        as_integers("positions", positions),
+        as_integers("logits_indices", logits_indices),
+        as_integers("cu_num_logits", cu_num_logits),
+        as_integers("prefill_lens", prefill_lens),
+        parse_integer("num_speculative_tokens", num_speculative_tokens),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="num_speculative_tokens")
+def _gather_drafts(
+    input_ids: jax.Array,
+    positions: jax.Array,
+    logits_indices: jax.Array,
+    cu_num_logits: jax.Array,
+    prefill_lens: jax.Array,
+    num_speculative_tokens: int,
+) -> GatheredDrafts:
+    if prefill_lens.ndim != 1 or cu_num_logits.shape != (len(prefill_lens) + 1,):
         raise ValueError(f"{cu_num_logits.shape=} must have one more entry than {prefill_lens.shape=}.")
     if input_ids.ndim != 1 or positions.shape != input_ids.shape:
         raise ValueError(f"{input_ids.shape=} and {positions.shape=} must be the same (T,).")

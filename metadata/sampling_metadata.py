@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_spec.metadata import device_cache, history, layout
+from tpu_spec import torch_devices
+from tpu_spec.metadata import device_cache, history, layout, tensors
 from tpu_spec.metadata.buckets import next_bucket
 from tpu_spec.metadata.input_batch import read_input_batch
 from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
@@ -43,14 +44,14 @@ class TPUSupportedSamplingMetadata:
 
     This is a pytree whose structure and shapes depend only on the padded batch size, the vocabulary and
     the capacities, so one executable serves every mix of parameters. Equal batches share their device
-    arrays: do not donate them.
+    arrays: do not donate them. On a torch device the leaves are tensors.
     """
 
     _packed: jax.Array  # i32[B, columns]
     _tables: Tables
     vocab_size: int | None  # None: every column of the logits counts
     capacities: Capacities
-    _known_flags: _Flags | None = None
+    _host_packed: np.ndarray | None = None  # the settings as they were packed, for those that never change
 
     @classmethod
     def from_params(
@@ -63,6 +64,7 @@ class TPUSupportedSamplingMetadata:
         prompt_token_ids: Sequence[Sequence[int] | None] | None = None,
         output_token_ids: Sequence[Sequence[int] | None] | None = None,
         capacities: Capacities = _DEFAULT_CAPACITIES,
+        device: Any = None,
     ) -> Self:
         """Packs one row per request. Each unseeded request gets a fresh seed.
 
@@ -74,6 +76,7 @@ class TPUSupportedSamplingMetadata:
             prompt_token_ids: one list per request, for `repetition_penalty`.
             output_token_ids: one list per request: what it has generated so far.
             capacities: the room for each request's lists.
+            device: a JAX device, a torch device or its name ("xla"), or None for JAX's default.
 
         Raises:
             ValueError: naming the request and the field that does not fit.
@@ -96,7 +99,7 @@ class TPUSupportedSamplingMetadata:
                 )
             except ValueError as error:
                 raise ValueError(f"Request {row}: {error}") from None
-        return cls._from_host(batch, None)
+        return cls._from_host(batch, tensors.parse_device("device", device))
 
     @classmethod
     def from_input_batch(
@@ -113,7 +116,7 @@ class TPUSupportedSamplingMetadata:
         Args:
             input_batch: docs/sampling.md lists the fields that are read. None is written.
             padded_num_reqs: the number of rows.
-            xla_device: a JAX device, torch's CPU device, or None for JAX's default.
+            xla_device: a JAX device, a torch device or its name, or None for JAX's default.
             generate_params_if_all_greedy: read temperature and filters even if the batch is all greedy.
             capacities: the room for each request's lists.
         """
@@ -121,21 +124,69 @@ class TPUSupportedSamplingMetadata:
         batch = read_input_batch(
             input_batch, num_rows, capacities, read_filters_if_all_greedy=generate_params_if_all_greedy
         )
-        return cls._from_host(batch, _jax_device(xla_device))
+        return cls._from_host(batch, tensors.parse_device("xla_device", xla_device))
 
     @classmethod
-    def _from_host(cls, batch: HostBatch, device: jax.Device | None) -> Self:
+    def _from_host(cls, batch: HostBatch, device: Any) -> Self:
         packed, tables = device_cache.upload(batch, device)
-        return cls(packed, tables, batch.vocab_size, batch.capacities, _Flags.of(batch.packed))
+        return cls(packed, tables, batch.vocab_size, batch.capacities, batch.packed)
 
     def advance(self, token_ids: Any) -> Self:  # i32[B] or i32[B, n]
-        """Returns the metadata with these tokens appended to each request's output. -1 is skipped."""
-        token_ids = as_integers("token_ids", token_ids)
+        """Returns the metadata with these tokens appended to each request's output. -1 is skipped.
+
+        Tokens on a torch accelerator take the metadata there, so that they never visit the host.
+        """
+        device = device_of(self)
+        if tensors.is_tensor(token_ids) and token_ids.device.type != "cpu" and token_ids.device != device:
+            return self._moved(token_ids.device).advance(token_ids)
+        if device is None:
+            token_ids, run = as_integers("token_ids", token_ids), None
+        else:
+            token_ids, run = (
+                tensors.to_device("token_ids", token_ids, device),
+                torch_devices.runner_for(device),
+            )
+            if token_ids.is_floating_point():
+                raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
         if token_ids.ndim not in (1, 2) or token_ids.shape[0] != self.padded_num_reqs:
             rows = self.padded_num_reqs
-            raise ValueError(f"{token_ids.shape=} must be ({rows},) or ({rows}, n).")
-        packed, changed = history.append_tokens(self._packed, self._tables, token_ids)
+            raise ValueError(f"token_ids.shape={tuple(token_ids.shape)} must be ({rows},) or ({rows}, n).")
+        arguments = {"packed": self._packed, "tables": self._tables, "token_ids": token_ids}
+        packed, changed = run(history.append_tokens, arguments) if run else history.append_tokens(**arguments)
         return dataclasses.replace(self, _packed=packed, _tables=self._tables._replace(**changed))
+
+    def copy_(self, other: Self) -> Self:
+        """Gives torch metadata the requests and history of `other`, and returns it.
+
+        On CUDA this overwrites the tensors in place, so that a captured graph replays with the new requests.
+        What `advance` returned shares tensors with this, and is spoiled.
+        """
+        if (device := device_of(self)) is None:
+            raise ValueError("copy_ is for metadata on a torch device: JAX arrays cannot be overwritten.")
+        if not isinstance(other, TPUSupportedSamplingMetadata):
+            raise ValueError(f"other must be a TPUSupportedSamplingMetadata, not {type(other).__name__}.")
+        for name in ("padded_num_reqs", "vocab_size", "capacities"):
+            if (theirs := getattr(other, name)) != (ours := getattr(self, name)):
+                raise ValueError(f"other has {name}={theirs}, but this metadata has {ours}.")
+        packed, tables = other._arrays_on(device)
+        if device.type in tensors.SHARING_DEVICE_TYPES:  # other batches hold these tensors too
+            vars(self).update(_packed=packed, _tables=tables)
+        else:
+            for target, source in zip(jax.tree.leaves(self), (packed, *tables), strict=True):
+                if target is not source:
+                    target.copy_(source)
+        vars(self).update(_host_packed=other._host_packed)
+        vars(self).pop("_flags", None)
+        return self
+
+    def _arrays_on(self, device: Any) -> tuple[Any, Tables]:
+        return jax.tree.map(lambda x: tensors.to_device("meta", x, device), (self._packed, self._tables))
+
+    def _moved(self, device: Any) -> Self:
+        packed, tables = self._arrays_on(device)
+        if device.type not in tensors.SHARING_DEVICE_TYPES:
+            packed, tables = jax.tree.map(lambda tensor: tensor.clone(), (packed, tables))
+        return dataclasses.replace(self, _packed=packed, _tables=tables)
 
     @property
     def padded_num_reqs(self) -> int:
@@ -143,19 +194,19 @@ class TPUSupportedSamplingMetadata:
 
     @property
     def temperature(self) -> jax.Array:  # f32[B]
-        return self._columns().temperature
+        return self._column("temperature")
 
     @property
     def min_p(self) -> jax.Array:  # f32[B]
-        return self._columns().min_p
+        return self._column("min_p")
 
     @property
     def top_k(self) -> jax.Array:  # i32[B]
-        return self._columns().top_k
+        return self._column("top_k")
 
     @property
     def top_p(self) -> jax.Array:  # f32[B]
-        return self._columns().top_p
+        return self._column("top_p")
 
     @property
     def generators(self) -> dict[int, Any]:
@@ -179,9 +230,20 @@ class TPUSupportedSamplingMetadata:
     def _flags(self) -> _Flags:
         # The flags stay out of the pytree: there they would either key the compile cache or come back
         # stale from it. So metadata that a jitted function returned reads them from the device, once.
-        return self._known_flags or _Flags.of(np.ascontiguousarray(jax.device_get(self._packed)))
+        return _Flags.of(self._packed_on_host())
 
-    def _columns(self) -> Settings:
+    def _packed_on_host(self) -> np.ndarray:  # i32[B, columns]
+        return tensors.to_numpy(self._packed) if self._host_packed is None else self._host_packed
+
+    def _column(self, name: str) -> Any:  # [B]
+        if (device := device_of(self)) is None:
+            return getattr(self._jax_columns(), name)
+        if device.type not in tensors.SHARING_DEVICE_TYPES:
+            return tensors.column(self._packed, name)
+        # Cut from the table on the device, it would make a lazy graph depend on whether it was read before.
+        return device_cache.shared_copy(name, tensors.column(self._packed_on_host(), name), device)
+
+    def _jax_columns(self) -> Settings:
         if isinstance(self._packed, jax.core.Tracer):
             return settings_of(self)
         key = id(self._packed)
@@ -199,7 +261,7 @@ jax.tree_util.register_dataclass(
     TPUSupportedSamplingMetadata,
     data_fields=["_packed", "_tables"],
     meta_fields=["vocab_size", "capacities"],
-    drop_fields=["_known_flags"],
+    drop_fields=["_host_packed"],
 )
 
 
@@ -212,6 +274,11 @@ def metadata_shape(num_rows: int, vocab_size: int, capacities: Capacities) -> TP
     batch = HostBatch(num_rows, vocab_size, capacities)
     leaves: dict[str, Any] = {"packed": jax.ShapeDtypeStruct(batch.packed.shape, np.int32), **batch.shapes}
     return TPUSupportedSamplingMetadata(leaves.pop("packed"), Tables(**leaves), vocab_size, capacities)
+
+
+def device_of(meta: TPUSupportedSamplingMetadata) -> Any:
+    """Returns the torch device that holds the metadata, or None for JAX arrays."""
+    return meta._packed.device if tensors.is_tensor(meta._packed) else None
 
 
 def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
@@ -251,11 +318,3 @@ def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> list[
     if len(lists) != num_reqs:
         raise ValueError(f"{name} has {len(lists)} lists, but there are {num_reqs} requests.")
     return [() if tokens is None else tokens for tokens in lists]
-
-
-def _jax_device(device: Any) -> jax.Device | None:
-    if device is None or isinstance(device, jax.Device):
-        return device
-    if str(device).partition(":")[0] == "cpu":
-        return jax.local_devices(backend="cpu")[0]
-    raise ValueError(f"xla_device={device!r} is not supported: pass a JAX device or torch's CPU device.")

@@ -16,7 +16,7 @@ from tpu_spec.sampling.logprobs import LOGPROBS_MODES
 def check_logits(name: str, logits: Any, leading: tuple[int | None, ...], vocab_size: int | None) -> int:
     """Checks that `logits` is [*leading, >=V], where None matches any size. Returns V."""
     if not isinstance(logits, jax.Array | np.ndarray):
-        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(logits).__name__}.")
+        raise ValueError(f"{name} must be a JAX, NumPy or torch array, not {type(logits).__name__}.")
     if not jnp.issubdtype(logits.dtype, jnp.floating):
         raise ValueError(f"{name} must hold floats, not {logits.dtype}.")
     shape = logits.shape
@@ -50,17 +50,22 @@ def integers(name: str, values: Any, shape: tuple[int, ...]) -> jax.Array:
     return values
 
 
+def parse_word(name: str, value: Any) -> np.int32:
+    """Returns the bits of a signed or unsigned 32-bit integer."""
+    return np.int64(parse_integer(name, value, low=-(2**31), high=2**32 - 1)).astype(np.int32)
+
+
 def one_or_per_row(name: str, values: Any, num_rows: int) -> jax.Array:  # i32[B] or i32[]
     if isinstance(values, int | np.integer):
-        return _constant(parse_integer(name, values, low=-(2**31), high=2**32 - 1), num_rows)
+        return _constant(parse_word(name, values), num_rows)
     return integers(name, values, () if np.ndim(values) == 0 else (num_rows,))
 
 
 @functools.lru_cache(maxsize=256)
-def _constant(value: int, size: int) -> jax.Array:
+def _constant(value: np.int32, size: int) -> jax.Array:
     """Keeps a default argument from costing a host-to-device copy on every call."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.full(size, value).astype(np.int32))
+        return jax.device_put(np.full(size, value))
 
 
 def check_grammar_bitmask(bitmask: Any, leading: tuple[int, ...], vocab_size: int) -> jax.Array | None:

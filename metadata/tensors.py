@@ -1,0 +1,113 @@
+"""Moves arrays between NumPy, JAX and torch. torch is imported only once the caller has brought it in."""
+
+import sys
+import weakref
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from tpu_spec.metadata.layout import COLUMN, NUM_FLOAT_COLUMNS
+
+# On these devices equal batches share their tensors, which saves the copies. On CUDA each batch has its own,
+# because a captured graph's are overwritten in place.
+SHARING_DEVICE_TYPES = ("cpu", "xla")
+
+# The torch copies of each live JAX array, by the array's id. An entry goes with its array.
+_copies: dict[tuple[int, Any], Any] = {}
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_torch_device(device: Any) -> bool:
+    return "torch" in sys.modules and isinstance(device, sys.modules["torch"].device)
+
+
+def parse_device(name: str, device: Any) -> Any:
+    """Returns None, a JAX device or sharding, or a torch device with its index. A string is torch's."""
+    if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
+        return device
+    if not (isinstance(device, str) or is_torch_device(device)):
+        raise ValueError(f"{name} must be a JAX device, a torch device or None, not {device!r}.")
+    try:
+        import torch
+
+        if str(device).startswith("xla"):
+            import torch_xla  # noqa: F401  it registers the device
+        return torch.empty(0, device=device).device
+    except (ImportError, RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
+        raise ValueError(f"{name}={device!r} is not available: {error}") from None
+
+
+def from_numpy(array: np.ndarray, device: Any) -> Any:
+    """Returns a tensor that shares no memory with `array`."""
+    import torch
+
+    # An inference tensor has no version counter, and cannot be refilled outside inference mode.
+    with torch.inference_mode(False):
+        if array.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16).to(device)
+        return torch.from_numpy(np.array(array, order="C")).to(device)
+
+
+def zeros(shape: jax.ShapeDtypeStruct, device: Any) -> Any:
+    import torch
+
+    with torch.inference_mode(False):
+        return torch.zeros(shape.shape, dtype=getattr(torch, shape.dtype.name), device=device)
+
+
+def column(packed: Any, name: str) -> Any:  # i32[B, columns] -> [B]
+    """Returns a view of one setting in a NumPy or torch table."""
+    float32 = sys.modules["torch"].float32 if is_tensor(packed) else np.float32
+    return (packed.view(float32) if COLUMN[name] < NUM_FLOAT_COLUMNS else packed)[:, COLUMN[name]]
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array.cpu() if is_tensor(array) else jax.device_get(array))
+
+
+def to_jax(name: str, tensor: Any) -> jax.Array:
+    """Returns a JAX array over a CPU tensor's memory."""
+    if tensor.device.type != "cpu":
+        raise ValueError(f"{name} is on torch's {tensor.device}, so the logits must be a tensor there too.")
+    return jax.dlpack.from_dlpack(_narrowed(tensor).contiguous())
+
+
+def to_device(name: str, array: Any, device: Any) -> Any:
+    """Returns an array or list as a tensor on `device`, with the 32-bit types that JAX would give it."""
+    if is_tensor(array):
+        if array.device == device:
+            return _narrowed(array)
+        if array.device.type != "cpu":
+            raise ValueError(f"{name} is on {array.device}, but the call runs on {device}.")
+        return _narrowed(array).to(device)
+    if not isinstance(array, jax.Array):
+        return _from_host(name, np.asarray(array), device)
+    key = (id(array), device)
+    if key not in _copies:
+        _copies[key] = _from_host(name, np.asarray(array), device)
+        weakref.finalize(array, _copies.pop, key, None)
+    return _copies[key]
+
+
+def _from_host(name: str, array: np.ndarray, device: Any) -> Any:
+    if array.dtype.kind in "iu" or (array.size == 0 and array.dtype == np.float64):  # [] has no type
+        array = array.astype(np.int32)
+    elif array.dtype == np.float64:
+        array = array.astype(np.float32)
+    elif array.dtype.kind not in "bf" and array.dtype != ml_dtypes.bfloat16:
+        raise ValueError(f"{name} must hold numbers, not {array.dtype}.")
+    return from_numpy(array, device)
+
+
+def _narrowed(tensor: Any) -> Any:
+    import torch
+
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.dtype in (torch.int64, torch.uint32, torch.uint64):
+        return tensor.to(torch.int32)
+    return tensor.to(torch.float32) if tensor.dtype == torch.float64 else tensor

@@ -1,0 +1,71 @@
+"""Real torch_xla, with PJRT_DEVICE=CPU: the calls join its graph and stop compiling after warm-up."""
+
+import numpy as np
+import pytest
+
+from tests.sampler import harness
+from tpu_spec import TPUSupportedSamplingMetadata as Metadata
+from tpu_spec import sample, verify
+from tpu_spec.metadata.sampling_metadata import tables_of
+from tpu_spec.runtime.compile_counter import record_compiles
+
+torch_xla = pytest.importorskip("torch_xla")
+torch = pytest.importorskip("torch")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+pytestmark = pytest.mark.slow
+
+VOCAB = 300
+
+
+def counts():
+    """Returns how many graphs were compiled, how many were run, and how many reads the host made."""
+    compiled, reused = (metrics.counter_value(name) or 0 for name in ("UncachedCompile", "CachedCompile"))
+    return np.array([compiled, compiled + reused, (metrics.metric_data("TransferFromDeviceTime") or [0])[0]])
+
+
+def speculate(logits, meta, positions, stream):
+    """Drafts from the target's first row, so that some drafts stand and some fall."""
+    drafts = sample(logits[:, 0], meta, positions, stream=stream).token_ids[:, None]
+    result = verify(logits, drafts, meta, positions)
+    return drafts, result.token_ids, tables_of(meta.advance(result.token_ids)).output_counts
+
+
+def test_100_changing_batches_compile_nothing_stay_on_the_device_and_match_jax():
+    rng, device = np.random.default_rng(0), torch_xla.device()
+
+    def step(num_reqs, stream):
+        params = [harness.random_request(rng, VOCAB) for _ in range(num_reqs)]
+        outputs = [rng.integers(0, VOCAB, rng.integers(0, 9)) for _ in params]
+        jax_meta, meta = (
+            Metadata.from_params(params, vocab_size=VOCAB, output_token_ids=outputs, device=place)
+            for place in (None, device)
+        )
+        logits = rng.normal(0, 3, (meta.padded_num_reqs, 2, VOCAB)).astype(np.float32)
+        positions = rng.integers(0, 2, meta.padded_num_reqs) * rng.integers(0, 5000)
+
+        before = counts()
+        lazy = speculate(
+            torch.tensor(logits).to(device) * 2, meta, torch.tensor(positions).to(device), stream
+        )
+        assert (meta.temperature.device, meta.all_greedy) == (device, jax_meta.all_greedy)
+        torch_xla.sync(wait=True)
+        assert (counts() - before)[1:].tolist() == [1, 0]
+        for tensor, array in zip(lazy, speculate(logits * 2, jax_meta, positions, stream), strict=True):
+            assert tensor.tolist() == array.tolist()
+
+    torch_xla.sync(wait=True)
+    metrics.clear_all()
+    step(1, stream=5)
+    step(9, stream=5)
+    assert counts()[0] == 2
+    with record_compiles() as jax_compiles:
+        for index in range(100):
+            step(rng.integers(0, 17), stream=index % 3)
+    assert (counts()[0], metrics.metric_data("CompileTime")[0], jax_compiles) == (2, 2, [])
+    assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
+
+
+def test_a_back_end_that_calls_python_is_refused():
+    logits = torch.zeros(harness.ROWS, harness.VOCAB).to(torch_xla.device())
+    with pytest.raises(ValueError, match="implementation='reference'"):
+        sample(logits, harness.metadata([]), [0] * harness.ROWS, implementation="reference")

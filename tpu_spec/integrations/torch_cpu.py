@@ -1,0 +1,19 @@
+"""Runs a JAX function on torch CPU tensors. DLPack shares their memory both ways."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from tpu_spec.metadata import tensors
+
+
+def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def share(leaf: Any) -> Any:
+        return tensors.to_jax("A tensor", leaf) if tensors.is_tensor(leaf) else leaf
+
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        results = function(**jax.tree.map(share, arguments))
+    # The caller may overwrite the inputs as soon as this returns.
+    return jax.tree.map(torch.from_dlpack, jax.block_until_ready(results))
