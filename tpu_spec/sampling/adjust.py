@@ -34,22 +34,42 @@ def adjust_logits(
     meta: TPUSupportedSamplingMetadata,  # R rows
     grammar_bitmask: jax.Array | None,  # i32 or u32 [R, >=V / 32]
 ) -> jax.Array:  # f32[R, V]
+    def hold_back_stop_tokens(logits: jax.Array) -> jax.Array:
+        without_stops = ban_early_stops(logits, meta, 0)
+        return jnp.where((without_stops > -jnp.inf).any(axis=1, keepdims=True), without_stops, logits)
+
+    logits = adjust_columns(logits, meta, grammar_bitmask, 0)
+    return _when(jnp.any(settings_of(meta).min_tokens_left), hold_back_stop_tokens, logits)
+
+
+def adjust_columns(
+    logits: jax.Array,  # f32[R, W]: the tokens from `first_id` on
+    meta: TPUSupportedSamplingMetadata,
+    grammar_bitmask: jax.Array | None,
+    first_id: jax.Array | int,
+) -> jax.Array:  # f32[R, W]
+    """Applies all but `min_tokens`, which needs the whole row to know whether it yields."""
     settings, tables = settings_of(meta), tables_of(meta)
     logits = _when(
         jnp.any(settings.has_allowed_ids) | _restricts(grammar_bitmask),
-        lambda x: _apply_bitmasks(x, settings, tables, grammar_bitmask),
+        lambda x: _apply_bitmasks(x, settings, tables, grammar_bitmask, first_id),
         logits,
     )
     logits = _when(
-        jnp.any(settings.num_bad_word_tokens), lambda x: _ban_bad_words(x, settings, tables), logits
-    )
-    logits = _add_bias(logits, settings, tables)
-    logits = _when(
-        jnp.any(settings.min_tokens_left),
-        lambda x: _hold_back_stop_tokens(x, stop_token_ids_of(meta), settings.min_tokens_left > 0),
+        jnp.any(settings.num_bad_word_tokens),
+        lambda x: _edit(x, settings.num_bad_word_tokens, _completing_bad_words(tables) - first_id, _banned),
         logits,
     )
-    return _when(jnp.any(settings.has_penalties), lambda x: _penalise(x, settings, tables), logits)
+    logits = _edit(logits, settings.num_biases, tables.bias_ids - first_id, _biased, tables.bias_values)
+    return _when(jnp.any(settings.has_penalties), lambda x: _penalise(x, settings, tables, first_id), logits)
+
+
+def ban_early_stops(
+    logits: jax.Array, meta: TPUSupportedSamplingMetadata, first_id: jax.Array | int
+) -> jax.Array:
+    stop_token_ids = stop_token_ids_of(meta)
+    num_entries = jnp.where(settings_of(meta).min_tokens_left > 0, stop_token_ids.shape[1], 0)
+    return _edit(logits, num_entries, stop_token_ids - first_id, _banned)
 
 
 def _when(is_used: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: jax.Array) -> jax.Array:
@@ -66,19 +86,26 @@ def _banned(logits: jax.Array) -> jax.Array:
 
 
 def _apply_bitmasks(
-    logits: jax.Array, settings: Settings, tables: Tables, grammar_bitmask: jax.Array | None
+    logits: jax.Array,
+    settings: Settings,
+    tables: Tables,
+    grammar_bitmask: jax.Array | None,
+    first_id: jax.Array | int,
 ) -> jax.Array:
-    disallowed = _fit_words(tables.disallowed, logits.shape[1], -settings.has_allowed_ids[:, None])
+    width = logits.shape[1]
+    disallowed = _words_from(tables.disallowed, first_id, width, -settings.has_allowed_ids[:, None])
     if grammar_bitmask is not None:
-        disallowed |= ~lax.bitcast_convert_type(grammar_bitmask[:, : disallowed.shape[1]], jnp.int32)
-    return jnp.where(_unpack_bits(disallowed, logits.shape[1]), _banned(logits), logits)
+        disallowed |= ~_words_from(lax.bitcast_convert_type(grammar_bitmask, jnp.int32), first_id, width, 0)
+    return jnp.where(_unpack_bits(disallowed, width), _banned(logits), logits)
 
 
-def _fit_words(words: jax.Array, vocab_size: int, fill: jax.Array | int) -> jax.Array:
-    """The metadata's bitmasks are padded, or without a `vocab_size` have a width of their own."""
-    missing = max(bitmask_words(vocab_size) - words.shape[1], 0)
-    padding = jnp.broadcast_to(fill, (len(words), missing))
-    return jnp.concatenate([words[:, : bitmask_words(vocab_size)], padding], axis=1)
+def _words_from(words: jax.Array, first_id: jax.Array | int, width: int, fill: jax.Array | int) -> jax.Array:
+    """Returns the bitmask of `width` tokens from `first_id` on. Past the end of `words` it holds `fill`."""
+    count = bitmask_words(width)
+    padded = jnp.concatenate([words, jnp.broadcast_to(fill, (len(words), count + 1))], axis=1)
+    run = lax.dynamic_slice_in_dim(padded, first_id // 32, count + 1, axis=1)
+    shift = jnp.int32(first_id % 32)
+    return lax.shift_right_logical(run[:, :-1], shift) | (run[:, 1:] << 1 << (31 - shift))
 
 
 def _unpack_bits(words: jax.Array, vocab_size: int) -> jax.Array:  # i32[R, V / 32] -> bool[R, V]
@@ -89,7 +116,7 @@ def _unpack_bits(words: jax.Array, vocab_size: int) -> jax.Array:  # i32[R, V / 
 def _edit(
     logits: jax.Array,  # f32[R, V]
     num_entries: jax.Array,  # i32[R]
-    token_ids: jax.Array,  # i32[R, N]; negative ids are skipped
+    token_ids: jax.Array,  # i32[R, N]; ids outside the logits are skipped
     change: Callable[..., jax.Array],
     *per_entry: jax.Array,  # [R, N] each
 ) -> jax.Array:
@@ -109,38 +136,24 @@ def _edit(
     return lax.fori_loop(0, -(-jnp.minimum(num_entries.max(), width) // step), edit_some, logits)
 
 
-def _add_bias(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
-    def add(logit: jax.Array, bias: jax.Array) -> jax.Array:
-        return jnp.where(bias == -jnp.inf, _banned(logit), logit + bias)
-
-    return _edit(logits, settings.num_biases, tables.bias_ids, add, tables.bias_values)
+def _biased(logit: jax.Array, bias: jax.Array) -> jax.Array:
+    return jnp.where(bias == -jnp.inf, _banned(logit), logit + bias)
 
 
-def _ban_bad_words(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
-    """Bans the last token of each word whose other tokens end the output."""
+def _completing_bad_words(tables: Tables) -> jax.Array:  # i32[R, N]
+    """Returns the last token of each word whose other tokens end the output, and -1 elsewhere."""
     tokens, places = tables.bad_words % MAX_VOCAB_SIZE, tables.bad_words >> WORD_PLACE_SHIFT
     seen = jnp.take_along_axis(tables.recent_outputs, jnp.maximum(places - 2, 0), axis=1) - 1
     is_last = places == 1
     misses = jnp.cumsum((places > 1) & (seen != tokens), axis=1)
     # A word is complete when the running count of misses has not grown since the word before it ended.
     earlier = jnp.pad(lax.cummax(jnp.where(is_last, misses, 0), axis=1)[:, :-1], ((0, 0), (1, 0)))
-    banned_ids = jnp.where(is_last & (misses == earlier), tokens, -1)
-    return _edit(logits, settings.num_bad_word_tokens, banned_ids, _banned)
+    return jnp.where(is_last & (misses == earlier), tokens, -1)
 
 
-def _hold_back_stop_tokens(
-    logits: jax.Array, stop_token_ids: jax.Array, is_too_early: jax.Array
-) -> jax.Array:
-    stop_logits = jnp.take_along_axis(logits, stop_token_ids, axis=1, mode="fill", fill_value=-jnp.inf)
-    num_open_stops = ((stop_token_ids >= 0) & (stop_logits > -jnp.inf)).sum(axis=1)
-    leaves_a_token = (logits > -jnp.inf).sum(axis=1) > num_open_stops
-    num_entries = jnp.where(is_too_early & leaves_a_token, stop_token_ids.shape[1], 0)
-    return _edit(logits, num_entries, stop_token_ids, _banned)
-
-
-def _penalise(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
+def _penalise(logits: jax.Array, settings: Settings, tables: Tables, first_id: jax.Array | int) -> jax.Array:
     repetition = settings.repetition_penalty[:, None]
-    prompt_words = _fit_words(tables.in_prompt, logits.shape[1], 0)
+    prompt_words = _words_from(tables.in_prompt, first_id, logits.shape[1], 0)
 
     def repeated(logit: jax.Array) -> jax.Array:
         # A GPU's division is not exact, so a row without the penalty must not go through it.
@@ -152,5 +165,5 @@ def _penalise(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Arra
         return logit - settings.frequency_penalty[:, None] * count - settings.presence_penalty[:, None]
 
     logits = jnp.where(_unpack_bits(prompt_words, logits.shape[1]), repeated(logits), logits)
-    ids = tables.output_ids
+    ids = tables.output_ids - first_id
     return _edit(logits, settings.num_distinct_outputs, ids, generated, ids, tables.output_counts)

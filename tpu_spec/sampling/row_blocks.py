@@ -31,6 +31,10 @@ def map_row_blocks(fn: Callable[..., jax.Array], logits: jax.Array, *per_row: An
     )
 
 
+def row_sums(values: jax.Array) -> jax.Array:  # f32[R, V] -> f32[R]
+    return map_row_blocks(lambda block: block.sum(axis=1), values)
+
+
 def _map(fn: Callable[..., jax.Array], block: int, operands: tuple[Any, ...]) -> jax.Array:
     num_rows = len(operands[0])
     if num_rows <= block:

@@ -14,6 +14,7 @@ from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, se
 from tpu_spec.sampling import adjust, backends, chunks
 from tpu_spec.sampling.logprobs import Logprobs, compute_logprobs
 from tpu_spec.sampling.row_blocks import slice_rows
+from tpu_spec.sampling.whole_rows import RowOperations, WholeRows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,13 +37,24 @@ class Rows(NamedTuple):
 
 # Takes a chunk's adjusted logits and its rows. Returns the logits and parameters to draw with, and the
 # tokens that need no draw (negative elsewhere).
-Redirect = Callable[[jax.Array, Rows], tuple[jax.Array, DrawParams, jax.Array]]
+Redirect = Callable[[jax.Array, Rows, RowOperations], tuple[jax.Array, DrawParams, jax.Array]]
 
 
 def key_words(settings: Settings, stream: jax.Array, positions: jax.Array) -> list[jax.Array]:
     """Returns the arguments of `noise.row_key`."""
     words = (settings.seed_low, settings.seed_high, stream, positions)
     return [lax.bitcast_convert_type(word.astype(jnp.int32), jnp.uint32) for word in words]
+
+
+def history_of_rows(
+    meta: TPUSupportedSamplingMetadata, rows: Rows, draft_token_ids: jax.Array
+) -> TPUSupportedSamplingMetadata:
+    """Returns metadata with one entry per row, which has seen the drafts before that row."""
+    row_meta = jax.tree.map(lambda x: x[rows.request], meta)
+    if num_drafts := draft_token_ids.shape[1]:
+        is_seen = jnp.arange(num_drafts) < rows.offset[:, None]
+        return row_meta.advance(jnp.where(is_seen, draft_token_ids[rows.request], -1))
+    return row_meta
 
 
 def draw_rows(
@@ -65,15 +77,12 @@ def draw_rows(
     def process(start: Any, size: int) -> tuple[jax.Array, Logprobs]:
         raw, grammar = jax.tree.map(lambda x: chunks.flat_rows(x, start, size), (logits, grammar_bitmask))
         chunk = jax.tree.map(lambda x: slice_rows(x, start, size), rows)
-        row_meta = jax.tree.map(lambda x: x[chunk.request], meta)
-        if num_drafts:
-            drafts = draft_token_ids[chunk.request]
-            row_meta = row_meta.advance(jnp.where(jnp.arange(num_drafts) < chunk.offset[:, None], drafts, -1))
+        row_meta = history_of_rows(meta, chunk, draft_token_ids)
         adjusted = adjust.adjust_logits(raw[:, :vocab_size].astype(jnp.float32), row_meta, grammar)
         if redirect is None:
             tokens = draw(adjusted, chunk.params, vocab_size)
         else:
-            redirected, params, decided = redirect(adjusted, chunk)
+            redirected, params, decided = redirect(adjusted, chunk, WholeRows(vocab_size))
             tokens = jnp.where(decided >= 0, decided, draw(redirected, params, vocab_size))
         tokens = jnp.where(adjust.history_overflowed(row_meta), -Status.HISTORY_FULL, tokens)
         wanted = settings_of(row_meta).num_logprobs

@@ -11,7 +11,9 @@ from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.sampling import adjust, arguments, kept_set
 from tpu_spec.sampling.logprobs import Logprobs
-from tpu_spec.sampling.rows import Options, Rows, draw_rows, key_words
+from tpu_spec.sampling.rows import Options, Rows, key_words
+from tpu_spec.sampling.sharded.placement import Placement, VocabAxis, all_rows, run_placed
+from tpu_spec.sampling.sharded.rows import draw_rows
 
 # Up to here float32 holds logit / T to 1e-4. Beyond it, the row's maximum is subtracted first.
 _LARGEST_UNSHIFTED = 2.0**10
@@ -32,6 +34,8 @@ def sample(
     stream: int | jax.Array = 0,
     logprobs_mode: str = "raw",
     implementation: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    vocab_axis: VocabAxis = None,
 ) -> SampleOutput:
     """Draws one token per row. It works bare and inside `jax.jit`.
 
@@ -43,6 +47,8 @@ def sample(
         stream: selects independent noise; one int, or one per row.
         logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
         implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
+        mesh: for sharded logits, which are then never gathered. The results are replicated.
+        vocab_axis: the axis or axes of `mesh` that split the vocabulary. The others split the batch.
     """
     num_rows = arguments.check_meta(meta)
     vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
@@ -54,10 +60,11 @@ def sample(
         arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
         arguments.one_or_per_row("stream", stream, num_rows),
         Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode, implementation=implementation),
+        Placement.of(mesh, vocab_axis, num_rows, implementation),
     )
 
 
-@functools.partial(jax.jit, static_argnames="options")
+@functools.partial(jax.jit, static_argnames=("options", "placement"))
 def _sample(
     logits: jax.Array,
     meta: TPUSupportedSamplingMetadata,
@@ -65,12 +72,28 @@ def _sample(
     grammar_bitmask: jax.Array | None,
     stream: jax.Array,
     options: Options,
+    placement: Placement | None,
+) -> SampleOutput:
+    on_one_chip = functools.partial(_sample_part, options=options, placement=placement)
+    per_row = {"meta": meta, "positions": positions, "grammar_bitmask": grammar_bitmask, "stream": stream}
+    return run_placed(placement, on_one_chip, {"logits": logits}, per_row, {})
+
+
+def _sample_part(
+    logits: jax.Array,
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,
+    grammar_bitmask: jax.Array | None,
+    stream: jax.Array,
+    options: Options,
+    placement: Placement | None,
 ) -> SampleOutput:
     num_rows, settings = len(logits), settings_of(meta)
     params = DrawParams.of(
         settings, noise.row_key(*key_words(settings, stream, positions)), options.vocab_size
     )
     results, logprobs = draw_rows(
+        placement,
         logits,
         Rows(request=jnp.arange(num_rows), offset=jnp.zeros(num_rows, jnp.int32), params=params),
         jnp.arange(num_rows + 1),
@@ -79,7 +102,7 @@ def _sample(
         grammar_bitmask,
         options,
     )
-    return SampleOutput(jnp.maximum(results, -1), jnp.maximum(-results, 0), logprobs)
+    return all_rows(placement, SampleOutput(jnp.maximum(results, -1), jnp.maximum(-results, 0), logprobs))
 
 
 def processed_logits(

@@ -16,30 +16,29 @@ from jax import lax
 
 from tpu_spec import noise
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import kept_set
-from tpu_spec.sampling.row_blocks import map_row_blocks, read_part
+from tpu_spec.sampling.row_blocks import read_part
 from tpu_spec.sampling.rows import Rows
+from tpu_spec.sampling.whole_rows import RowOperations
 
 
 def redirect_to_residual(
     logits: jax.Array,  # f32[R, V]: a chunk's adjusted target logits
     rows: Rows,
+    row: RowOperations,
     *,
     draft_token_ids: jax.Array,  # i32[B, K], -1 from the first missing draft on
     draft_logits: jax.Array,  # [B, K, >=V]
     is_block: bool,
 ) -> tuple[jax.Array, DrawParams, jax.Array]:
     """A `sampling.rows.Redirect`."""
-    num_drafts, vocab_size = draft_token_ids.shape[1], logits.shape[1]
+    num_drafts, vocab_size = draft_token_ids.shape[1], row.vocab_size
     slot = (rows.request, jnp.minimum(rows.offset, num_drafts - 1))
     draft = jnp.where(rows.offset < num_drafts, draft_token_ids[slot], -1)
     # Row by row, because to gather such wide rows a TPU copies the whole array.
-    drafter = lax.map(lambda at: read_part(draft_logits, at, operator.getitem), slot)[:, :vocab_size].astype(
-        jnp.float32
-    )
-    p = _normalised(kept_set.kept_scores(logits, rows.params))
-    q = _normalised((drafter - drafter.max(axis=1, keepdims=True)) * rows.params.scale[:, None])
-    p_draft, q_draft = (jnp.take_along_axis(x, draft[:, None], axis=1, mode="clip")[:, 0] for x in (p, q))
+    drafter = row.without_padding(lax.map(lambda at: read_part(draft_logits, at, operator.getitem), slot))
+    p = _normalised(row.kept_scores(logits, rows.params), row)
+    q = _normalised((drafter - row.max(drafter)[:, None]) * rows.params.scale[:, None], row)
+    p_draft, q_draft = row.take(p, draft), row.take(q, draft)
     # A NaN, from a failed row of either model, makes its comparison false.
     has_q = (rows.params.scale > 0) & (draft >= 0) & (draft < vocab_size) & (q_draft > 0) & (p_draft >= 0)
     ratio = p_draft / q_draft
@@ -50,7 +49,7 @@ def redirect_to_residual(
         in_block, weight = _block_weights(ratio, has_q, rows.offset, num_drafts)
         has_q &= in_block
     residual = jnp.maximum(weight[:, None] * p - q, 0.0)
-    residual_mass = _row_sums(residual)
+    residual_mass = row.sum(residual)
     if is_block:
         mass = jnp.where(has_q, residual_mass, weight)
         passes = in_block & ((weight == 1) | (uniform * (mass + (1 - weight)) < mass))
@@ -67,13 +66,9 @@ def redirect_to_residual(
     )
 
 
-def _row_sums(values: jax.Array) -> jax.Array:  # f32[R, V] -> f32[R]
-    return map_row_blocks(lambda block: block.sum(axis=1), values)
-
-
-def _normalised(scores: jax.Array) -> jax.Array:
+def _normalised(scores: jax.Array, row: RowOperations) -> jax.Array:
     masses = jnp.exp(scores)
-    return masses / _row_sums(masses)[:, None]
+    return masses / row.sum(masses)[:, None]
 
 
 def _block_weights(

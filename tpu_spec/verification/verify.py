@@ -20,7 +20,16 @@ from tpu_spec.metadata.sampling_metadata import (
 from tpu_spec.sampling import arguments
 from tpu_spec.sampling.chunks import DEFAULT_CHUNK_BYTES
 from tpu_spec.sampling.logprobs import Logprobs, only_where
-from tpu_spec.sampling.rows import Options, Rows, draw_rows, key_words
+from tpu_spec.sampling.rows import Options, Rows, key_words
+from tpu_spec.sampling.sharded.placement import (
+    Placement,
+    VocabAxis,
+    all_rows,
+    num_row_shards,
+    own_rows,
+    run_placed,
+)
+from tpu_spec.sampling.sharded.rows import draw_rows
 from tpu_spec.verification.ratio_tests import redirect_to_residual
 
 METHODS = ("coupled", "rejection", "block")
@@ -53,8 +62,10 @@ def verify(
     logprobs_mode: str = "raw",
     implementation: str | None = None,
     cu_num_logits: jax.Array | None = None,  # i32[B + 1]
-    in_prefill: jax.Array | None = None,  # bool[B]
+    in_prefill: jax.Array | np.ndarray | None = None,  # bool[B]
     max_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+    mesh: jax.sharding.Mesh | None = None,
+    vocab_axis: VocabAxis = None,
 ) -> VerifyOutput:
     """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
 
@@ -73,6 +84,8 @@ def verify(
         cu_num_logits: for flat logits, where request b owns at most K + 1 rows, from [b] up to [b + 1].
         in_prefill: requests that emit nothing yet. See `gather_drafts`.
         max_chunk_bytes: a bound on the temporaries. At least one whole request is processed at a time.
+        mesh: as for `sample`.
+        vocab_axis: as for `sample`.
     """
     num_reqs = arguments.check_meta(meta)
     arguments.check_choice("method", method, METHODS)
@@ -87,29 +100,36 @@ def verify(
         arguments.check_logits("draft_logits", draft_logits, (num_reqs, num_drafts), vocab_size)
     if cu_num_logits is not None:
         cu_num_logits = arguments.integers("cu_num_logits", cu_num_logits, (num_reqs + 1,))
-    if in_prefill is not None and np.shape(in_prefill) != (num_reqs,):
-        raise ValueError(f"in_prefill has shape {np.shape(in_prefill)}, but must be ({num_reqs},).")
+    if in_prefill is not None:
+        in_prefill = in_prefill if isinstance(in_prefill, jax.Array) else np.asarray(in_prefill)
+        if in_prefill.shape != (num_reqs,):
+            raise ValueError(f"in_prefill has shape {in_prefill.shape}, but must be ({num_reqs},).")
     options = Options(
         vocab_size=vocab_size,
         logprobs_mode=logprobs_mode,
         implementation=implementation,
         max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
     )
+    if method == "coupled" or not num_drafts:
+        draft_logits = None
+    # Flat rows do not line up with their requests' draft logits, so the two cannot be split alike.
+    num_rows_to_split = len(target_logits) if cu_num_logits is None or draft_logits is None else 1
     return _verify(
         target_logits,
         draft_token_ids,
         meta,
         arguments.integers("positions", positions, (num_reqs,)),
-        draft_logits if method != "coupled" and num_drafts else None,
+        draft_logits,
         arguments.check_grammar_bitmask(grammar_bitmask, target_logits.shape[:-1], vocab_size),
         cu_num_logits,
         in_prefill,
         method,
         options,
+        Placement.of(mesh, vocab_axis, num_rows_to_split, implementation),
     )
 
 
-@functools.partial(jax.jit, static_argnames=("method", "options"))
+@functools.partial(jax.jit, static_argnames=("method", "options", "placement"))
 def _verify(
     logits: jax.Array,
     drafts: jax.Array,
@@ -121,9 +141,37 @@ def _verify(
     in_prefill: jax.Array | None,
     method: str,
     options: Options,
+    placement: Placement | None,
 ) -> VerifyOutput:
+    requests = {"drafts": drafts, "meta": meta, "positions": positions, "in_prefill": in_prefill}
+    is_flat = cu_num_logits is not None
+    return run_placed(
+        placement,
+        functools.partial(_verify_part, method=method, options=options, placement=placement),
+        {"logits": logits, "draft_logits": draft_logits},
+        {"grammar_bitmask": grammar_bitmask, **({} if is_flat else requests)},
+        {"cu_num_logits": cu_num_logits, **(requests if is_flat else {})},
+    )
+
+
+def _verify_part(
+    logits: jax.Array,
+    drafts: jax.Array,
+    meta: TPUSupportedSamplingMetadata,
+    positions: jax.Array,
+    draft_logits: jax.Array | None,
+    grammar_bitmask: jax.Array | None,
+    cu_num_logits: jax.Array | None,
+    in_prefill: jax.Array | None,
+    method: str,
+    options: Options,
+    placement: Placement | None,
+) -> VerifyOutput:
+    """On a mesh, dense logits are split by request. Flat ones are split by row, and every request is here."""
+    by_request, by_row = (placement, None) if cu_num_logits is None else (None, placement)
     num_reqs, num_drafts = drafts.shape
-    row_ids, slots = jnp.arange(math.prod(logits.shape[:-1])), jnp.arange(num_drafts + 1)
+    row_ids = jnp.arange(math.prod(logits.shape[:-1]) * num_row_shards(by_row))
+    slots = jnp.arange(num_drafts + 1)
     if cu_num_logits is None:
         cu_num_logits, request = jnp.arange(num_reqs + 1) * (num_drafts + 1), row_ids // (num_drafts + 1)
     else:
@@ -142,7 +190,11 @@ def _verify(
             is_block=method == "block",
         )
     rows = _describe_rows(meta, positions, request, row_ids - cu_num_logits[request], method, options)
-    per_row = draw_rows(logits, rows, cu_num_logits, meta, drafts, grammar_bitmask, options, redirect)
+    runs = cu_num_logits if num_row_shards(by_row) == 1 else jnp.arange(len(logits) + 1)
+    per_row = draw_rows(
+        placement, logits, own_rows(by_row, rows), runs, meta, drafts, grammar_bitmask, options, redirect
+    )
+    per_row = all_rows(by_row, per_row)
     row_of_slot = cu_num_logits[:-1, None] + slots
     results, logprobs = jax.tree.map(lambda x: jnp.take(x, row_of_slot, axis=0, mode="clip"), per_row)
 
@@ -151,7 +203,7 @@ def _verify(
     is_live = (settings_of(meta).is_request != 0) & (num_rows != 0)
     if in_prefill is not None:
         is_live &= ~jnp.asarray(in_prefill, bool)
-    return _emit(results, logprobs, drafts, meta, is_live)
+    return all_rows(by_request, _emit(results, logprobs, drafts, meta, is_live))
 
 
 def _describe_rows(

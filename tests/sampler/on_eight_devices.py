@@ -1,0 +1,127 @@
+"""`test_sharded.py` runs these in a process with eight CPU devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from tests.sampler.harness import bitmask, random_request
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
+
+# No shard starts on a word of a bitmask, and the last one ends in padding.
+REQUESTS, DRAFTS, VOCAB, WIDTH = 16, 2, 1101, 1112
+WHOLE_MESH = ("data", "model")
+
+
+def make_mesh(shape, kind=AxisType.Auto):
+    return jax.make_mesh(shape, WHOLE_MESH, axis_types=(kind, kind))
+
+
+def placed(logits, mesh, vocab_axis="model"):
+    rows = None if vocab_axis == WHOLE_MESH else "data"
+    spec = PartitionSpec(rows, *[None] * (logits.ndim - 2), vocab_axis)
+    return jax.device_put(logits, NamedSharding(mesh, spec))
+
+
+def hard_logits(rng, *leading):
+    """Smooth rows, rows of few values that tie across every shard, and rows that fail."""
+    logits = rng.normal(0, 3, (*leading, WIDTH)).astype(np.float32)
+    for row in logits.reshape(-1, WIDTH):
+        kind = rng.integers(12)
+        if kind < 5:
+            row[:] = np.round(row / rng.choice([0.5, 4, 100]))  # -0.0 and 0.0 among them
+        elif kind == 5:
+            row[rng.random(WIDTH) < rng.choice([0.5, 0.998, 1])] = -np.inf
+        elif kind == 6:
+            row[rng.choice(VOCAB, 2)] = rng.choice([np.inf, np.nan, 1e30, -1e30])
+    logits[..., VOCAB:] = np.resize([np.nan, np.inf, 99], WIDTH - VOCAB)
+    return logits
+
+
+def requests(rng):
+    params = [random_request(rng, VOCAB) for _ in range(REQUESTS - 3)]
+    # `min_tokens` yields in the first, and in the second must see that another shard has a token left.
+    params += [
+        SamplingParams(allowed_token_ids=allowed, stop_token_ids=[5], min_tokens=9, seed=1, logprobs=20)
+        for allowed in ([5], [5, VOCAB - 1])
+    ]
+    prompts, outputs = (rng.integers(VOCAB, size=(len(params), 40)).tolist() for _ in range(2))
+    for request, output in zip(params, outputs, strict=True):
+        output[:] = output[: rng.integers(1, 40)] if not request.min_tokens else output[:1]
+        if request.bad_words_token_ids:
+            output += request.bad_words_token_ids[-1][:-1]
+    return TPUSupportedSamplingMetadata.from_params(
+        params, REQUESTS, VOCAB, prompt_token_ids=prompts, output_token_ids=outputs
+    )
+
+
+def grammars(rng, *leading):
+    masks = [
+        bitmask(rng.choice(VOCAB, 900) if rng.random() < 0.3 else None, VOCAB) for _ in np.ndindex(leading)
+    ]
+    return np.reshape(masks, (*leading, -1))
+
+
+def assert_same(sharded, single):
+    assert all(leaf.is_fully_replicated for leaf in jax.tree.leaves(sharded))
+    for actual, expected in zip(jax.tree.leaves(sharded), jax.tree.leaves(single), strict=True):
+        if expected.dtype == np.float32:
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "vocab_axis", "mode"),
+    [
+        ((1, 8), AxisType.Auto, "model", "raw"),
+        ((2, 4), AxisType.Explicit, "model", "processed"),
+        ((8, 1), AxisType.Auto, "model", "raw"),
+        ((2, 4), AxisType.Auto, WHOLE_MESH, "raw"),
+    ],
+)
+def test_sample(shape, kind, vocab_axis, mode):
+    mesh = make_mesh(shape, kind)
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        logits, positions = hard_logits(rng, REQUESTS), rng.integers(99, size=REQUESTS)
+        run = functools.partial(
+            sample,
+            meta=requests(rng),
+            positions=positions,
+            grammar_bitmask=grammars(rng, REQUESTS),
+            logprobs_mode=mode,
+        )
+        assert_same(run(placed(logits, mesh, vocab_axis), mesh=mesh, vocab_axis=vocab_axis), run(logits))
+
+
+@pytest.mark.parametrize(
+    ("shape", "method", "is_flat"), [((2, 4), "block", False), ((2, 4), "coupled", True)]
+)
+def test_verify(shape, method, is_flat):
+    mesh, num_accepted = make_mesh(shape), 0
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        leading = (REQUESTS * (DRAFTS + 1),) if is_flat else (REQUESTS, DRAFTS + 1)
+        logits = (3 * hard_logits(rng, *leading)).astype(jnp.bfloat16)
+        cu_num_logits = np.cumsum([0, *(rng.integers(1, 4, REQUESTS) if is_flat else [3] * REQUESTS)])
+        drafter = logits.reshape(-1, WIDTH)[cu_num_logits[:-1, None] + np.arange(DRAFTS)].astype(np.float32)
+        drafter += rng.normal(size=drafter.shape).astype(np.float32)
+        run = functools.partial(
+            verify,
+            draft_token_ids=drafter[..., :VOCAB].argmax(axis=2),
+            meta=requests(rng),
+            positions=rng.integers(99, size=REQUESTS),
+            method=method,
+            grammar_bitmask=grammars(rng, *leading),
+            cu_num_logits=cu_num_logits if is_flat else None,
+            max_chunk_bytes=1 << 20,
+        )
+        single = run(logits, draft_logits=drafter)
+        sharded = run(placed(logits, mesh), draft_logits=placed(drafter, mesh), mesh=mesh, vocab_axis="model")
+        assert_same(sharded, single)
+        num_accepted += int((single.num_sampled > 1).sum())
+    assert num_accepted > 30

@@ -1,0 +1,40 @@
+"""Sharded logits give the tokens of a single device. The meshes need a process of their own."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests.sampler.harness import GREEDY, ROWS, VOCAB, metadata
+from tpu_spec import sample
+
+
+@pytest.mark.slow
+def test_meshes_of_eight_devices_give_the_single_device_results():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "tests/sampler/on_eight_devices.py"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"vocab_axis": "model"}, "pass mesh= too"),
+        ({"mesh": "2x4"}, "mesh must be a jax.sharding.Mesh"),
+        (
+            {"mesh": jax.sharding.AbstractMesh((4,), ("model",)), "vocab_axis": "tensor"},
+            "vocab_axis='tensor'",
+        ),
+        (
+            {"mesh": jax.sharding.AbstractMesh((4,), ("x",)), "vocab_axis": "x", "implementation": "pallas"},
+            "implementation='pallas' needs whole rows",
+        ),
+    ],
+)
+def test_a_placement_that_cannot_work_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        sample(np.zeros((ROWS, VOCAB), np.float32), metadata([GREEDY]), np.zeros(ROWS, np.int32), **options)
