@@ -3,7 +3,7 @@
 import collections
 import threading
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,12 +15,15 @@ from tpu_spec.metadata.packing import HostBatch
 _MAX_ENTRIES = 256
 _MAX_BYTES = 512 << 20
 
+
+class _Entry(NamedTuple):
+    array: Any
+    version: int  # when it was stored
+    contents: bytes | None  # None for all zeros
+
+
 _lock = threading.Lock()
-# Least recently used first. A key ends with the array's bytes, or with None for all zeros.
-# A value is the array and its version when it was stored.
-_arrays: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
-# A table changes with every token of history, so only its latest contents are worth keeping.
-_latest_key: dict[Hashable, Hashable] = {}
+_entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()  # least recently used first
 
 
 def upload(batch: HostBatch, device: Any) -> tuple[Any, Tables]:
@@ -45,35 +48,45 @@ def _shared(
     host: Mapping[str, np.ndarray], shapes: Mapping[str, Any], device: Any, short_lived: Collection[str] = ()
 ) -> dict[str, Any]:
     """Returns an array for each of `shapes`. Those that are not in `host` are zeros."""
-    place = device or jax.default_device.value
-    slots = {name: (name, shape.shape, place, device is None) for name, shape in shapes.items()}
-    keys = {name: (slot, host[name].tobytes() if name in host else None) for name, slot in slots.items()}
+    place = (device or jax.default_device.value, device is None)
+    contents = {name: host[name].tobytes() if name in host else None for name in shapes}
+    # A table changes with every token of history, so only its latest contents are worth keeping.
+    keys = {
+        name: (name, shape.shape, place, "latest" if name in short_lived else contents[name])
+        for name, shape in shapes.items()
+    }
     with _lock:
         missing = {
             name: host[name] if name in host else np.zeros(shapes[name].shape, shapes[name].dtype)
             for name, key in keys.items()
-            if key not in _arrays or _version(_arrays[key][0]) != _arrays[key][1]
+            if not _holds(_entries.get(key), contents[name])
         }
         if missing:
-            _arrays.update(
-                {keys[name]: (copy, _version(copy)) for name, copy in _put(missing, device).items()}
-            )
-        arrays = {name: _arrays[key][0] for name, key in keys.items()}
+            for name, array in put(missing, device).items():
+                _entries[keys[name]] = _Entry(array, _version(array), contents[name])
+        arrays = {name: _entries[key].array for name, key in keys.items()}
         for key in keys.values():
-            _arrays.move_to_end(key)
-        for name in missing.keys() & short_lived:
-            if (stale := _latest_key.get(slots[name])) != keys[name]:
-                _arrays.pop(stale, None)
-            _latest_key[slots[name]] = keys[name]
+            _entries.move_to_end(key)
         if missing:
             _evict(keep=len(keys))
     return arrays
 
 
-def _put(arrays: dict[str, np.ndarray], device: Any) -> dict[str, Any]:
+def _holds(entry: _Entry | None, contents: bytes | None) -> bool:
+    return entry is not None and entry.version == _version(entry.array) and entry.contents == contents
+
+
+def put(arrays: dict[str, np.ndarray], device: Any) -> dict[str, Any]:
+    """Copies arrays to the device without keeping them."""
     if tensors.is_torch_device(device):
         return {name: tensors.from_numpy(array, device) for name, array in arrays.items()}
     with jax.ensure_compile_time_eval():  # never cache a tracer
+        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+            # `device_put` would first make the hosts compare their arrays.
+            return {
+                name: jax.make_array_from_callback(x.shape, device, x.__getitem__)
+                for name, x in arrays.items()
+            }
         return jax.device_put(arrays, device)
 
 
@@ -83,6 +96,6 @@ def _version(array: Any) -> int:
 
 
 def _evict(keep: int) -> None:
-    size = sum(array.nbytes for array, _ in _arrays.values())
-    while len(_arrays) > keep and (len(_arrays) > _MAX_ENTRIES or size > _MAX_BYTES):
-        size -= _arrays.popitem(last=False)[1][0].nbytes
+    size = sum(entry.array.nbytes for entry in _entries.values())
+    while len(_entries) > keep and (len(_entries) > _MAX_ENTRIES or size > _MAX_BYTES):
+        size -= _entries.popitem(last=False)[1].array.nbytes

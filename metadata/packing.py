@@ -70,7 +70,6 @@ class HostBatch:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         # A greedy row holds no seed, so that greedy batches are equal and share their device arrays.
         seed_low, seed_high = seed_words(seed if params.temperature else 0)
-        max_tokens_left = NO_LIMIT if params.max_tokens is None else params.max_tokens - len(outputs)
         self.write(
             row,
             temperature=normal_float32(params.temperature),
@@ -81,13 +80,11 @@ class HostBatch:
             seed_high=seed_high,
             is_request=1,
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
-            min_tokens_left=min(max(params.min_tokens - len(outputs), 0), NO_LIMIT),
-            max_tokens_left=min(max(max_tokens_left, 0), NO_LIMIT),
         )
         self._add_stop_tokens(row, params.stop_token_ids or (), () if params.ignore_eos else eos_token_ids)
         if params.has_penalties:
             prompt = parse_token_ids("prompt_token_ids", prompt_token_ids, self._id_limit)
-            self._add_penalties(row, params, prompt, outputs)
+            self._add_penalties(row, params, prompt)
         if params.logit_bias:
             self._check_capacity("logit_bias", len(params.logit_bias), "max_logit_bias")
             self._fill("bias_ids", row, parse_token_ids("logit_bias", [*params.logit_bias], self._id_limit))
@@ -98,7 +95,31 @@ class HostBatch:
             self._fill("disallowed", row, ~self._bitmask(allowed))
             self.write(row, has_allowed_ids=1)
         if params.bad_words_token_ids:
-            self._add_bad_words(row, params.bad_words_token_ids, outputs)
+            self._add_bad_words(row, params.bad_words_token_ids)
+        self.add_outputs(row, params, outputs)
+
+    def add_outputs(self, row: int, params: SamplingParams, outputs: np.ndarray) -> None:  # i32[N]
+        """Gives a row that has no history yet the tokens that its request has generated."""
+        max_tokens_left = NO_LIMIT if params.max_tokens is None else params.max_tokens - len(outputs)
+        self.write(
+            row,
+            min_tokens_left=min(max(params.min_tokens - len(outputs), 0), NO_LIMIT),
+            max_tokens_left=min(max(max_tokens_left, 0), NO_LIMIT),
+        )
+        if params.has_penalties:
+            ids, counts = np.unique(outputs, return_counts=True)
+            self._check_capacity("output_token_ids", len(ids), "max_distinct_output_tokens")
+            self._fill("output_ids", row, ids)
+            self._fill("output_counts", row, counts)
+            self.write(row, num_distinct_outputs=len(ids))
+        if params.bad_words_token_ids:
+            self._fill("recent_outputs", row, outputs[::-1][: self.capacities.max_bad_word_length] + 1)
+
+    def copy_row(self, row: int, source: "HostBatch") -> None:
+        """Fills a row from a batch of one request, whose capacities may be smaller."""
+        self.packed[row, : source.packed.shape[1]] = source.packed[0]
+        for name, table in source.tables.items():
+            self._fill(name, row, table[0])
 
     def _add_stop_tokens(self, row: int, stop_token_ids: Sequence[int], eos_token_ids: Sequence[int]) -> None:
         stops = {*parse_token_ids("stop_token_ids", stop_token_ids, self._id_limit).tolist()}
@@ -106,32 +127,24 @@ class HostBatch:
         self._check_capacity("stop_token_ids, with eos_token_ids,", len(stops), "max_stop_token_ids")
         self.packed[row, FIRST_STOP_COLUMN : FIRST_STOP_COLUMN + len(stops)] = sorted(stops)
 
-    def _add_penalties(
-        self, row: int, params: SamplingParams, prompt: np.ndarray, outputs: np.ndarray
-    ) -> None:
-        ids, counts = np.unique(outputs, return_counts=True)
-        self._check_capacity("output_token_ids", len(ids), "max_distinct_output_tokens")
-        self._fill("output_ids", row, ids)
-        self._fill("output_counts", row, counts)
+    def _add_penalties(self, row: int, params: SamplingParams, prompt: np.ndarray) -> None:
         if params.repetition_penalty != 1:
             self._fill("in_prompt", row, self._bitmask(prompt))
         self.write(
             row,
             has_penalties=1,
-            num_distinct_outputs=len(ids),
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
         )
 
-    def _add_bad_words(self, row: int, words: Sequence[Sequence[int]], outputs: np.ndarray) -> None:
+    def _add_bad_words(self, row: int, words: Sequence[Sequence[int]]) -> None:
         name = "bad_words_token_ids"
         self._check_capacity(name, sum(map(len, words)), "max_bad_words_tokens")
         self._check_capacity(f"a word in {name}", max(map(len, words)), "max_bad_word_length")
         tokens = parse_token_ids(name, [token for word in words for token in word], self._id_limit)
         places = np.array([place for word in words for place in range(len(word), 0, -1)], np.int32)
         self._fill("bad_words", row, tokens | places << layout.WORD_PLACE_SHIFT)
-        self._fill("recent_outputs", row, outputs[::-1][: self.capacities.max_bad_word_length] + 1)
         self.write(row, num_bad_word_tokens=len(tokens))
 
     def _check_capacity(self, what: str, size: int, capacity: str) -> None:

@@ -276,6 +276,16 @@ def metadata_shape(num_rows: int, vocab_size: int, capacities: Capacities) -> TP
     return TPUSupportedSamplingMetadata(leaves.pop("packed"), Tables(**leaves), vocab_size, capacities)
 
 
+def from_host(batch: HostBatch, device: Any) -> TPUSupportedSamplingMetadata:
+    return TPUSupportedSamplingMetadata._from_host(batch, device)
+
+
+def with_settings(meta: TPUSupportedSamplingMetadata, **columns: jax.Array) -> TPUSupportedSamplingMetadata:
+    """Returns the metadata with the named settings replaced."""
+    bits = {name: jax.lax.bitcast_convert_type(values, jnp.int32) for name, values in columns.items()}
+    return dataclasses.replace(meta, _packed=layout.with_settings(meta._packed, **bits), _host_packed=None)
+
+
 def device_of(meta: TPUSupportedSamplingMetadata) -> Any:
     """Returns the torch device that holds the metadata, or None for JAX arrays."""
     return meta._packed.device if tensors.is_tensor(meta._packed) else None

@@ -19,11 +19,16 @@ _copies: dict[tuple[int, Any], Any] = {}
 
 
 def is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return _is_torch_instance(value, "Tensor")
 
 
 def is_torch_device(device: Any) -> bool:
-    return "torch" in sys.modules and isinstance(device, sys.modules["torch"].device)
+    return _is_torch_instance(device, "device")
+
+
+def _is_torch_instance(value: Any, class_name: str) -> bool:
+    cls = getattr(sys.modules.get("torch"), class_name, None)
+    return isinstance(cls, type) and isinstance(value, cls)
 
 
 def parse_device(name: str, device: Any) -> Any:

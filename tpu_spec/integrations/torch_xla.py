@@ -31,7 +31,16 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 def _back_end(implementation: str | None, platform: str) -> str:
     if implementation in _HOST_CALLING_IMPLEMENTATIONS:
         raise ValueError(f"{implementation=} cannot join torch_xla's graph. Use 'xla', or CPU tensors.")
+    # torch_xla 2.9 needs libtpu 0.0.21, which reads Mosaic kernels up to version 7. JAX 0.10 writes 11.
+    if implementation == "pallas" and platform == "tpu":
+        raise ValueError("implementation='pallas' needs a newer libtpu than torch_xla runs on. Use 'xla'.")
     return "xla" if implementation is None else implementation
+
+
+def _leave_the_tpu_to_torch() -> None:
+    """A TPU serves one runtime, and JAX would claim it as soon as it lowers a function."""
+    if not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", "cpu")
 
 
 def _shape_of(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
@@ -49,6 +58,8 @@ def _lower(
         leaves = [next(supply) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in described]
         return function(**jax.tree.unflatten(structure, leaves))
 
+    if platform == "tpu":
+        _leave_the_tpu_to_torch()
     shapes = [leaf for leaf in described if isinstance(leaf, jax.ShapeDtypeStruct)]
     lowered = jax.jit(of_arrays, keep_unused=True).trace(*shapes).lower(lowering_platforms=(platform,))
     module: Any = lowered.compiler_ir("hlo")
