@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import reference, xla
+from tpu_spec.sampling import probe, reference, xla
 
 Draw = Callable[[jax.Array, DrawParams, int], jax.Array]
 
@@ -46,21 +46,35 @@ IMPLEMENTATIONS = tuple(_BACK_ENDS)
 
 
 def resolve(implementation: str | None) -> Draw:
-    """Returns the named back end, or for None the fastest one for the device.
+    """Returns the named back end, or for None the fastest one for the device that passes its probe.
 
     Raises:
         ValueError: if the name is unknown, or the back end cannot run on this machine.
     """
     if implementation is None:
-        has_triton = jax.default_backend() == "gpu" and _why_no_triton() is None
-        return _by_platform(
-            tpu=_compiled_pallas, default=xla.draw, **({"cuda": _triton} if has_triton else {})
-        )
+        return _fastest
     if implementation not in IMPLEMENTATIONS:
         raise ValueError(f"{implementation=} must be None or one of {', '.join(IMPLEMENTATIONS)}.")
     if implementation == "triton" and (reason := _why_no_triton()):
         raise ValueError(f"implementation='triton' {reason}. Install tpu-spec[cuda] on a GPU, or use 'xla'.")
     return _BACK_ENDS[implementation]
+
+
+def kernel_of_device() -> str | None:
+    """Returns the name of the kernel that runs on JAX's default device, if it has one."""
+    platform = jax.default_backend()
+    if platform == "gpu" and _why_no_triton() is None:
+        return "triton"
+    return "pallas" if platform == "tpu" else None
+
+
+def _fastest(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
+    # A machine that only compiles for a TPU cannot try the kernel, and takes it as it is.
+    draws: dict[str, Draw] = {"tpu": _compiled_pallas, "default": xla.draw}
+    if name := kernel_of_device():
+        platform, kernel = ("tpu", _compiled_pallas) if name == "pallas" else ("cuda", _triton)
+        draws[platform] = kernel if probe.passes(name, kernel, logits.dtype, vocab_size) else xla.draw
+    return _by_platform(**draws)(logits, params, vocab_size)
 
 
 def _why_no_triton() -> str | None:

@@ -1,0 +1,101 @@
+"""`tpu-spec check`, and the probe of a kernel that is picked automatically."""
+
+import argparse
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tpu_spec.cli import check
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.sampling import backends, probe, xla
+
+pytestmark = pytest.mark.slow
+VOCAB = 1200
+
+
+def ignores_top_p(logits, params, vocab_size):
+    return xla.draw(logits, params._replace(top_p=jnp.ones_like(params.top_p)), vocab_size)
+
+
+def does_not_compile(logits, params, vocab_size):
+    raise NotImplementedError("Mosaic failed\nto compile")
+
+
+def trace_automatic_choice():
+    params = DrawParams(*[np.zeros(8, dtype) for dtype in ("f4", "f4", "f4", "i4", "u4", "u4")])
+    draw = functools.partial(backends.resolve(None), vocab_size=VOCAB)
+    with jax.transfer_guard("disallow"):
+        return str(jax.make_jaxpr(jax.jit(draw))(np.zeros((8, VOCAB), jnp.bfloat16), params))
+
+
+@pytest.fixture
+def on_a_tpu_with(monkeypatch):
+    """Makes a function the TPU's kernel. Returns, for each call to it, whether its logits were real."""
+
+    def install(kernel, platform="tpu"):
+        calls = []
+
+        def marked_kernel(logits, params, vocab_size):
+            calls.append(not isinstance(logits, jax.core.Tracer))
+            return jax.lax.population_count(jnp.int32(0)) + kernel(logits, params, vocab_size)
+
+        monkeypatch.setattr(backends, "_compiled_pallas", marked_kernel)
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        return calls
+
+    return install
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("platform", "num_probes"), [("tpu", 1), ("cpu", 0)])
+def test_a_sound_kernel_is_tried_once_from_inside_a_trace_and_only_on_its_chip(
+    on_a_tpu_with, platform, num_probes
+):
+    calls = on_a_tpu_with(xla.draw, platform)
+    assert all("population_count" in trace_automatic_choice() for _ in range(2))
+    assert sum(calls) == num_probes
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [(ignores_top_p, "It drew .* in place of"), (does_not_compile, "Mosaic failed to compile")],
+)
+def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(on_a_tpu_with, kernel, message):
+    on_a_tpu_with(kernel)
+    with pytest.warns(RuntimeWarning, match=f"pallas kernel failed.*'xla'.*{message}") as caught:
+        programs = [trace_automatic_choice() for _ in range(2)]
+    assert len(caught) == 1
+    assert not any("population_count" in program for program in programs)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_every_back_end_passes_the_probe(implementation):
+    assert probe.passes(implementation, backends.resolve(implementation), jnp.dtype(jnp.bfloat16), VOCAB)
+
+
+def run_check(*flags):
+    parser = argparse.ArgumentParser()
+    check.register(parser.add_subparsers())
+    arguments = parser.parse_args(["check", "--batch-size=8", "--vocab-size=200", *flags])
+    return arguments.run(arguments)
+
+
+def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch):
+    assert run_check("--implementation=xla") == 0
+    report = capsys.readouterr().out
+    assert f"jax {jax.__version__}" in report
+    assert all(word in report for word in ("32/32", "verify", "xla: ok"))
+
+    trials = check.device_check.trials
+    monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:-1])  # one compile
+    monkeypatch.setattr(backends, "_why_no_triton", lambda: None)
+    monkeypatch.setitem(backends._BACK_ENDS, "pallas", ignores_top_p)
+    monkeypatch.setitem(backends._BACK_ENDS, "triton", does_not_compile)
+    assert run_check("--implementation=pallas", "--implementation=triton") == 1
+    report = capsys.readouterr().out
+    assert "pallas: FAILED\ntriton: FAILED\n  NotImplementedError: Mosaic failed to compile\n" in report
+    with pytest.raises(ValueError, match="--batch-size"):
+        run_check("--batch-size=0")

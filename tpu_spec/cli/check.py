@@ -1,0 +1,90 @@
+"""`tpu-spec check`."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import platform
+import sys
+from typing import Any
+
+import jax
+
+from tpu_spec.bench import device_check
+from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
+from tpu_spec.metadata.params import parse_integer
+from tpu_spec.sampling import backends
+
+_PACKAGES = ("tpu-spec", "jax", "jaxlib", "libtpu", "torch", "torch_xla", "triton", "tpu-inference")
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="test and time the kernels on this machine",
+        description="Runs this device's kernels against the reference, and prints a report for a bug.",
+    )
+    parser.add_argument("--batch-size", type=int, default=16, metavar="B", help="default 16")
+    parser.add_argument("--vocab-size", type=int, default=128_256, metavar="V", help="default 128256")
+    parser.add_argument(
+        "--implementation",
+        action="append",
+        choices=[name for name in backends.IMPLEMENTATIONS if name != "reference"],
+        help="may be repeated (default: the device's kernel, and xla)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    num_rows = parse_integer("--batch-size", arguments.batch_size, low=1)
+    vocab_size = parse_integer("--vocab-size", arguments.vocab_size, low=1, high=MAX_VOCAB_SIZE)
+    print(f"Python {platform.python_version()} on {platform.platform()}")
+    print(", ".join(_installed_versions()))
+    try:
+        devices, kernel = jax.local_devices(), backends.kernel_of_device()
+    except RuntimeError as error:
+        raise ValueError(f"JAX cannot start: {error}") from None
+    print(f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform}); the first is checked")
+    if kernel is None:
+        print(_why_no_kernel(devices[0].platform))
+    names = list(dict.fromkeys(arguments.implementation or filter(None, (kernel, "xla"))))
+    for name in names:
+        backends.resolve(name)
+
+    print(
+        f"\n{num_rows} rows of {vocab_size} synthetic bfloat16 logits. Times are per call, with dispatch.\n"
+    )
+    print("The first row of each back end waits for the compiler.", file=sys.stderr)
+    print(_row("case", "back end", "as reference", "microseconds"), _row(*["-" * 12] * 4), sep="\n")
+    outcomes: dict[str, list[device_check.Outcome]] = {name: [] for name in names}
+    for trial in device_check.trials(num_rows, vocab_size):
+        expected = device_check.reference_tokens(trial)
+        for name in names:
+            outcomes[name].append(outcome := device_check.run_trial(trial, name, expected))
+            equal = f"{outcome.num_draws - outcome.num_different}/{outcome.num_draws}"
+            cells = ("error", "") if outcome.error else (equal, f"{outcome.microseconds:,.0f}")
+            print(_row(trial.name, name, *cells), flush=True)
+
+    print()
+    for name, results in outcomes.items():
+        print(f"{name}: {'ok' if device_check.is_sound(results) else 'FAILED'}")
+        for message in dict.fromkeys(result.error for result in results if result.error):
+            print(f"  {message}")
+    return 0 if all(map(device_check.is_sound, outcomes.values())) else 1
+
+
+def _installed_versions() -> list[str]:
+    versions = []
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    return versions
+
+
+def _why_no_kernel(device_platform: str) -> str:
+    if device_platform == "gpu":
+        return "The Triton kernel cannot run: it needs the cuda extra, with a CUDA build of torch."
+    return "JAX finds no accelerator. If there is one, install the tpu or cuda extra and see JAX_PLATFORMS."
+
+
+def _row(case: str, back_end: str, equal: str, microseconds: str) -> str:
+    return f"| {case:<12} | {back_end:<12} | {equal:>12} | {microseconds:>12} |"
