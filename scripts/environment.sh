@@ -14,16 +14,37 @@ find_python() {
   return 1
 }
 
+# torch_xla needs an older torch than the other environments have, and no libtpu beside it on a CPU.
+install_torch_xla() {
+  local folder=$1 python
+  rm -rf "$folder"
+  if command -v micromamba >/dev/null; then
+    # PyPI's torch 2.9 is a CUDA build, which does not import without gigabytes of NVIDIA libraries.
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
+      python=3.11 pip 'pytorch=2.9.*=cpu_generic*'
+  else
+    python=$(find_python)
+    "$python" -m venv "$folder"
+  fi
+  grep -v '^torch==' "$root/constraints.txt" >"$folder/constraints.txt"
+  "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$folder/constraints.txt" \
+    --editable "${root}[xla]" pytest pytest-xdist
+}
+
 # ensure_environment FOLDER EXTRAS installs the project there, again whenever its requirements change.
 ensure_environment() {
   local folder=$1 extras=$2 python stamp
   stamp="$root $extras $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
   if [ "$(cat "$folder/installed" 2>/dev/null)" != "$stamp" ]; then
     echo "Setting up $folder. This happens once." >&2
-    python=$(find_python)
-    "$python" -m venv --clear "$folder"
-    "$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
-      --editable "$root${extras:+[$extras]}" >&2
+    if [ "$extras" = xla ]; then
+      install_torch_xla "$folder" >&2
+    else
+      python=$(find_python)
+      "$python" -m venv --clear "$folder"
+      "$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
+        --editable "$root${extras:+[$extras]}" >&2
+    fi
     echo "$stamp" >"$folder/installed"
   fi
 }

@@ -17,6 +17,7 @@ from tpu_spec.integrations.vllm import register
 @pytest.mark.skipif(not importlib.util.find_spec("tpu_inference"), reason="needs tpu-inference")
 def test_the_plug_in_works_in_tpu_inferences_own_runner():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # it compiles far longer than it runs
     command = [sys.executable, "-m", "pytest", "-q", "tests/integrations/under_tpu_inference.py"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -51,8 +51,8 @@ def _find_fault(kernel: Draw, dtype: np.dtype, vocab_size: int) -> str | None:
     rows: Iterable[Any] = zip(logits.astype(np.float64), *params, strict=True)
     expected = [int(reference._draw_row(*row)) for row in rows]  # on the host, with no callback to go wrong
     try:
-        arguments = jax.device_put((logits, params), jax.local_devices()[0])
-        drawn = jax.device_get(kernel(*arguments, vocab_size)).tolist()
+        logits, params = jax.device_put((logits, params), jax.local_devices()[0])
+        drawn = jax.device_get(kernel(logits, params, vocab_size)).tolist()
     except Exception as error:  # the compilers raise many kinds
         return f"It raised {describe(error)}"
     return None if drawn == expected else f"It drew {drawn} in place of {expected}."
@@ -63,7 +63,7 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _known_input(dtype: np.dtype, vocab_size: int) -> tuple[np.ndarray, Any]:
+def _known_input(dtype: np.dtype, vocab_size: int) -> tuple[Any, DrawParams]:
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 3, (_NUM_ROWS, vocab_size)).astype(dtype)
     logits[-2], logits[-1, -1] = -np.inf, np.nan
