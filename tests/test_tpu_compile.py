@@ -106,7 +106,7 @@ def assert_step_compiles(chip, step, program):
         compiled = programs[program].compile(sharding)
     assert all(kernel in compiled.as_text() for kernel in ("tpu_spec_draw", "ragged_paged_attention"))
     # The caches are updated in place: they alias the outputs, and the temporaries have no room for a copy.
-    cache = step.target.cache_shape(step.config.num_blocks, step.config.block_size)
+    cache = step.target.cache_shape(step.config.pool_size, step.config.block_size)
     cache_bytes, memory = sum(2 * layer.size for layer in cache), compiled.memory_analysis()
     assert memory.temp_size_in_bytes < cache_bytes <= memory.alias_size_in_bytes
     return memory

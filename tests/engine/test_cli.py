@@ -36,11 +36,11 @@ EVERY_FLAG = {
 def test_every_sampling_flag_reaches_the_engine(target, monkeypatch):
     seen = []
 
-    def stream(self, prompts, params, **_):
-        seen.append((prompts[0] == self.tokenizer.encode_chat("Hi"), params))
+    def add_request(self, request_id, prompt, params, **_):
+        seen.append((prompt == self.tokenizer.encode_chat("Hi"), params))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Engine, "stream", stream)
+    monkeypatch.setattr(Engine, "add_request", add_request)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in EVERY_FLAG.items()]
     assert (
         main(

@@ -24,6 +24,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=METHODS, help="how drafts are verified (default coupled)")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 elsewhere")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and output (default 2048)")
+    add("--max-num-seqs", type=int, metavar="N", help="requests at once (default 8, or 1 for one prompt)")
+    add("--min-batch-bucket", type=int, metavar="N", help="the smallest batch that is compiled (default 1)")
+    add("--num-blocks", type=int, metavar="N", help="in the KV cache (default: enough for every request)")
+    add("--block-size", type=int, metavar="N", help="tokens per KV block (default 16)")
+    add("--prefill-chunk-size", type=int, metavar="N", help="prompt tokens per pass (default 64)")
     add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
     add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
@@ -47,7 +52,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, metavar="N", help="default: until --max-model-len")
     add("--stop-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
     add("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
-    add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    add("--ignore-eos", action="store_const", const=True, help="go on past the model's end token")
     add("--logprobs", type=int, metavar="N", help="with --json: each token's logprob and the N best")
 
 
@@ -65,8 +70,11 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | {"draft": draft, "draft_config": arguments.draft_config, "dtype": arguments.dtype}
 
 
-def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(**_given(arguments, SamplingParams))
+def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of `SamplingParams` that were given, once they are known to be valid."""
+    fields = _given(arguments, SamplingParams)
+    SamplingParams(**fields)
+    return fields
 
 
 def _given(arguments: argparse.Namespace, fields_of: Any) -> dict[str, Any]:

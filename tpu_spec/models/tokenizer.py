@@ -29,18 +29,23 @@ class Tokenizer:
         self._config = read_json(folder / "special_tokens_map.json", required=False)
         self._config |= read_json(folder / "tokenizer_config.json", required=False)
 
-    def encode(self, text: str) -> list[int]:
-        """Returns the ids of plain text, with the start token if the model has one."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, *, max_model_len: int | None = None) -> list[int]:
+        """Returns the ids of plain text, with the start token if the model has one.
 
-    def encode_chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        A text with more characters than `max_model_len` tokens can hold is refused before it is read.
+        """
+        return self._encode(text, max_model_len, add_special_tokens=True)
+
+    def encode_chat(
+        self, messages: str | Sequence[Mapping[str, Any]], *, max_model_len: int | None = None
+    ) -> list[int]:
         """Returns the prompt for the assistant's next turn. A string stands for one user message."""
-        return self._encode(self._render(messages), add_special_tokens=False)
+        return self._encode(self._render(messages), max_model_len, add_special_tokens=False)
 
     def encode_unfinished_message(self, text: str) -> list[int]:
         """Returns a chat that breaks off inside the user's message, for the model to complete."""
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        return self._encode(self._render(text + marker).partition(marker)[0], add_special_tokens=False)
+        return self._encode(self._render(text + marker).partition(marker)[0], None, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
@@ -74,12 +79,21 @@ class Tokenizer:
         except jinja2.TemplateError as error:
             raise ValueError(f"The chat template refused these messages: {error}") from None
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
+        if limit and len(text) > limit and len(text) > limit * self._longest_token:
+            raise ValueError(
+                f"The prompt has {len(text)} characters, more than max_model_len={limit} tokens can hold."
+                " Shorten it, or raise the limit."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
 
     def _special_tokens(self) -> dict[str, str]:
         tokens = {name: value for name, value in self._config.items() if name.endswith("_token")}

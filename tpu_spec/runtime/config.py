@@ -1,12 +1,25 @@
 """An engine's options. All of them are fixed when its programs are compiled."""
 
 import dataclasses
+import warnings
+from typing import Self
 
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.sampling import arguments, backends
 from tpu_spec.verification.verify import METHODS
+
+_LOWEST = {
+    "num_speculative_tokens": 0,
+    "max_num_seqs": 1,
+    "min_batch_bucket": 1,
+    "max_model_len": 2,
+    "num_steps": 1,
+    "prefill_chunk_size": 1,
+    "block_size": 1,
+    "max_queue_len": 1,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,29 +34,45 @@ class EngineConfig:
     num_steps: int = 8
     prefill_chunk_size: int = 64
     block_size: int = 16
+    num_blocks: int | None = None
+    max_queue_len: int = 4096
     logprobs_mode: str = "raw"
     implementation: str | None = None
     capacities: Capacities | None = None
 
     def __post_init__(self) -> None:
-        lowest = dict.fromkeys(
-            ("max_num_seqs", "min_batch_bucket", "num_steps", "prefill_chunk_size", "block_size"), 1
-        )
-        for name, low in (lowest | {"num_speculative_tokens": 0, "max_model_len": 2}).items():
+        for name, low in _LOWEST.items():
             object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=low))
+        if self.num_blocks is not None:
+            object.__setattr__(self, "num_blocks", parse_integer("num_blocks", self.num_blocks, low=1))
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
         if not isinstance(self.capacities, Capacities | None):
             raise ValueError(f"capacities must be a Capacities, not {self.capacities!r}.")
         backends.resolve(self.implementation)
 
+    def for_context(self, context_length: int) -> Self:
+        """Returns the options as they apply to a model with this context."""
+        config = dataclasses.replace(self, max_model_len=min(self.max_model_len, context_length))
+        if config != self:
+            warnings.warn(
+                f"max_model_len={self.max_model_len} is cut to the context, {context_length}.", stacklevel=3
+            )
+        if config.pool_size < config.blocks_per_sequence:
+            raise ValueError(
+                f"num_blocks={self.num_blocks} is too few for max_model_len={config.max_model_len}."
+                f" Raise it to {config.blocks_per_sequence}, or lower max_model_len."
+            )
+        return config
+
     @property
     def blocks_per_sequence(self) -> int:
         return -(-self.max_model_len // self.block_size)
 
     @property
-    def num_blocks(self) -> int:
-        return self.max_num_seqs * self.blocks_per_sequence
+    def pool_size(self) -> int:
+        """The KV cache's blocks. By default every slot can reach `max_model_len` at once."""
+        return self.num_blocks or self.max_num_seqs * self.blocks_per_sequence
 
     @property
     def batch_buckets(self) -> list[int]:

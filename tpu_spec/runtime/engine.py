@@ -1,17 +1,15 @@
 """`Engine`: prompts in, text out."""
 
-import dataclasses
 import numbers
+import queue
+import random
 import threading
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
 import tqdm
 
-from tpu_spec.metadata.packing import HostBatch
-from tpu_spec.metadata.params import SamplingParams, parse_token_ids
+from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.interface import Model
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.proposers import Proposer
@@ -19,13 +17,12 @@ from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar
+from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import Name, load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
-from tpu_spec.runtime.text_stream import TextStream
-
-Prompt = str | Sequence[int]
+from tpu_spec.runtime.stats import EngineStats
 
 
 class Engine:
@@ -45,19 +42,17 @@ class Engine:
         eos_token_ids: Sequence[int] = (),
         **options: Any,
     ) -> None:
-        config = EngineConfig(**options)
-        if config.max_model_len > model.context_length:
-            warnings.warn(
-                f"max_model_len={config.max_model_len} is cut to the context, {model.context_length}.",
-                stacklevel=2,
-            )
-            config = dataclasses.replace(config, max_model_len=model.context_length)
+        config = EngineConfig(**options).for_context(model.context_length)
         self.tokenizer = tokenizer
         # A model can never write an end token that lies outside its vocabulary.
         self.eos_token_ids = tuple(token for token in eos_token_ids if 0 <= token < model.vocab_size)
         self._model, self._config = model, config
         self._runner = Runner(FusedStep(model, proposer, config))
-        self._busy = threading.Lock()
+        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, random.Random())
+        self._scheduler = Scheduler(self._runner)
+        self._is_streaming = False
+        # One guards who may join the queue, and the other the device. Neither waits for the other.
+        self._queue_lock, self._step_lock = threading.Lock(), threading.Lock()
 
     @classmethod
     def from_pretrained(
@@ -101,6 +96,14 @@ class Engine:
     def vocab_size(self) -> int:
         return self._model.vocab_size
 
+    @property
+    def max_model_len(self) -> int:
+        return self._config.max_model_len
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self._config.max_num_seqs
+
     def precompile(self, *, progress: bool = False) -> None:
         """Compiles every program, so that no request ever waits for the compiler."""
         names = tqdm.tqdm(
@@ -132,7 +135,7 @@ class Engine:
             ValueError: before anything runs, naming the request and the field that cannot be served.
         """
         updates = self.stream(prompts, params, grammars=grammars, extra_inputs=extra_inputs)
-        outputs = {update.index: update.output for update in updates if update.output}
+        outputs = {update.request_id: update.output for update in updates if update.output}
         return [outputs[index] for index in range(len(outputs))]
 
     def stream(
@@ -155,64 +158,86 @@ class Engine:
         generations = []
         for index, request in enumerate(zip(prompt_list, *columns, strict=True)):
             try:
-                generations.append(self._new_generation(index, *request))
+                generations.append(self._intake.accept(index, *request))
             except ValueError as error:
                 raise ValueError(f"Request {index}: {error}") from None
         return self._run(generations)
 
-    def _run(self, generations: list[Generation]) -> Iterator[StreamUpdate]:
-        if not self._busy.acquire(blocking=False):
+    def add_request(
+        self,
+        request_id: Hashable,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        grammar: Grammar | None = None,
+        extra_inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Queues a request for `step` to run. Any thread may call this.
+
+        Raises:
+            ValueError: naming the field that cannot be served, or if an unfinished request has this id.
+            queue.Full: if `max_queue_len` requests are waiting already.
+        """
+        self._check_may_join(request_id)  # before the work of reading the prompt
+        params = SamplingParams() if params is None else params
+        generation = self._intake.accept(request_id, prompt, params, grammar, extra_inputs)
+        with self._queue_lock:
+            self._check_may_join(request_id)
+            self._scheduler.add(generation)
+
+    def abort(self, request_id: Hashable) -> None:
+        """Ends a request at the next `step`, which gives its last update. Any thread may call this.
+
+        A request may finish just before it is aborted, so an id that is not in the engine is no error.
+        """
+        self._scheduler.abort(request_id)
+
+    def step(self) -> list[StreamUpdate]:
+        """Dispatches a round of work, and returns what the round before it gave, which may be nothing.
+
+        Every request gets exactly one update with an `output`, and none after that.
+        """
+        self._check_not_streaming()
+        with self._step_lock:
+            return self._scheduler.step()
+
+    def has_unfinished_requests(self) -> bool:
+        return self._scheduler.has_work
+
+    def stats(self) -> EngineStats:
+        """Returns a copy of the queue's state and the running totals. It never waits for the device."""
+        return self._scheduler.stats()
+
+    def _check_may_join(self, request_id: Hashable) -> None:
+        self._check_not_streaming()
+        if request_id in self._scheduler.requests:
+            raise ValueError(f"{request_id=} belongs to a request that has not finished.")
+        if self._scheduler.num_waiting >= self._config.max_queue_len:
+            raise queue.Full(
+                f"max_queue_len={self._config.max_queue_len} requests are waiting. Try again after a step."
+            )
+
+    def _check_not_streaming(self) -> None:
+        if self._is_streaming:
             raise RuntimeError("This engine is still streaming. Finish or close that stream first.")
+
+    def _run(self, generations: list[Generation]) -> Iterator[StreamUpdate]:
+        with self._queue_lock:
+            self._check_not_streaming()
+            if self._scheduler.has_work:
+                raise RuntimeError("Requests from add_request are unfinished. Call step until they are done.")
+            self._is_streaming = True
         try:
-            yield from Scheduler(self._runner, generations, self.eos_token_ids).run()
+            for generation in generations:
+                self._scheduler.add(generation)
+            generations.clear()  # so that each is freed when it finishes
+            while self._scheduler.has_work:
+                yield from self._scheduler.step()
         finally:
-            self._busy.release()
-
-    def _new_generation(
-        self, index: int, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, extra_inputs: Any
-    ) -> Generation:
-        HostBatch(1, self.vocab_size, self._config.request_capacities).add(
-            0, params, eos_token_ids=self.eos_token_ids
-        )
-        if self.tokenizer is None and (isinstance(prompt, str) or params.stop):
-            raise ValueError("A text prompt or a stop string needs a tokenizer.json, and the model has none.")
-        if self.tokenizer and isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        token_ids = parse_token_ids("The prompt", prompt, self.vocab_size)
-        room = self._config.max_model_len - len(token_ids)
-        if len(token_ids) == 0:
-            raise ValueError("The prompt is empty.")
-        if room < max(params.min_tokens, 1):
-            wanted = f"min_tokens={params.min_tokens}" if room > 0 else "output"
-            raise ValueError(
-                f"The prompt has {len(token_ids)} tokens, so max_model_len={self._config.max_model_len}"
-                f" leaves no room for {wanted}. Shorten it, or raise the limit."
-            )
-        return Generation(
-            index,
-            token_ids,
-            dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room)),
-            eos_token_ids=self.eos_token_ids,
-            num_drafts=self._runner.step.num_drafts,
-            text=TextStream(self.tokenizer, token_ids.tolist(), params.stop or ())
-            if self.tokenizer
-            else None,
-            grammar=grammar,
-            extra_inputs={
-                name: self._extra_input(name, x, len(token_ids)) for name, x in (extra_inputs or {}).items()
-            },
-        )
-
-    def _extra_input(self, name: str, values: Any, num_tokens: int) -> np.ndarray:
-        if name not in self._model.extra_inputs:
-            raise ValueError(
-                f"The model takes no extra input {name!r}, only: {', '.join(self._model.extra_inputs)}."
-            )
-        token = self._model.extra_inputs[name]
-        values = np.asarray(values).astype(token.dtype)
-        if values.shape != (num_tokens, *token.shape):
-            raise ValueError(f"{name} has shape {values.shape}, but must be {(num_tokens, *token.shape)}.")
-        return values
+            for request_id in list(self._scheduler.requests):
+                self._scheduler.abort(request_id)
+            self._scheduler.step()
+            self._is_streaming = False
 
 
 def _one_each(name: str, values: Sequence[Any] | None, num_prompts: int) -> Sequence[Any]:

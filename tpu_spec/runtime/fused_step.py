@@ -29,8 +29,15 @@ class Request(NamedTuple):
 
     token_ids: jax.Array  # i32[S, max_model_len]
     length: jax.Array  # i32[S]; while decoding, the last token is not in the cache yet
-    block_table: jax.Array  # i32[S, P]
     meta: TPUSupportedSamplingMetadata
+
+
+class Chunk(NamedTuple):
+    """The stretch of each request's tokens that one prefill call runs."""
+
+    starts: jax.Array  # i32[B]
+    num_tokens: jax.Array  # i32[B]
+    known_tokens: jax.Array  # i32[B]: follows the last chunk in place of a draw, unless it is -1
 
 
 class Slots(NamedTuple):
@@ -77,14 +84,15 @@ class FusedStep:
         weights: Weights,
         state: State,
         slot_ids: jax.Array,  # i32[B]
-        starts: jax.Array,  # i32[B]: how much of each prompt is done
+        block_tables: jax.Array,  # i32[B, P]
+        chunk: Chunk,
         grammar_bitmask: jax.Array,  # i32[B, 1, V / 32]
         extra_inputs: Mapping[str, ExtraInput],
     ) -> tuple[State, Report]:
         """Runs one chunk of each prompt. The last chunk also gives the first token and the first drafts."""
         all_slots = state.slots
         state = state._replace(slots=_take(all_slots, slot_ids))
-        state, result = self.prefill_rows(weights, state, starts, grammar_bitmask, extra_inputs)
+        state, result = self.prefill_rows(weights, state, block_tables, chunk, grammar_bitmask, extra_inputs)
         report = Report(jax.tree.map(lambda x: x[None], result), state.slots.drafts.token_ids)
         return state._replace(slots=_put(all_slots, slot_ids, state.slots)), report
 
@@ -93,6 +101,7 @@ class FusedStep:
         weights: Weights,
         state: State,
         slot_ids: jax.Array,  # i32[B]; `max_num_seqs` pads
+        block_tables: jax.Array,  # i32[B, P]
         num_steps: jax.Array,  # i32[], at most the configured number
         grammar_bitmask: jax.Array,  # i32[B, K + 1, V / 32]; it can only be right for the first step
     ) -> tuple[State, Report]:
@@ -107,7 +116,7 @@ class FusedStep:
 
         def step(carry: tuple[jax.Array, State, VerifyOutput]) -> tuple[jax.Array, State, VerifyOutput]:
             index, state, results = carry
-            state, result = self._decode_rows(weights, state, grammar_bitmask)
+            state, result = self._decode_rows(weights, state, block_tables, grammar_bitmask)
             return index + 1, state, _put(results, index, result)
 
         nothing = VerifyOutput.empty(
@@ -121,14 +130,15 @@ class FusedStep:
         self,
         weights: Weights,
         state: State,
-        starts: jax.Array,
+        block_tables: jax.Array,
+        chunk: Chunk,
         grammar_bitmask: jax.Array | None,
         extra_inputs: Mapping[str, ExtraInput],
     ) -> tuple[State, VerifyOutput]:
         requests, width = state.slots.requests, self.config.prefill_chunk_size
-        num_tokens = jnp.minimum(requests.length - starts, width)
+        starts, num_tokens, known_tokens = chunk
         batch = PagedBatch.of(
-            starts, num_tokens, requests.block_table, width=width, block_size=self.config.block_size
+            starts, num_tokens, block_tables, width=width, block_size=self.config.block_size
         )
         token_ids = jnp.take_along_axis(requests.token_ids, batch.positions, axis=1)
         output, cache = self.target.forward(
@@ -138,12 +148,19 @@ class FusedStep:
         no_drafts = Drafts(jnp.zeros((len(starts), 0), jnp.int32))
         is_done = starts + num_tokens == requests.length
         result = self._verify(weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done)
+        is_known = is_done & (known_tokens >= 0)
+        result = result._replace(
+            token_ids=jnp.where(is_known[:, None], known_tokens[:, None], result.token_ids),
+            num_sampled=jnp.where(is_known, 1, result.num_sampled),
+            num_rejected=jnp.where(is_known, 0, result.num_rejected),
+            status=jnp.where(is_known, 0, result.status),
+        )
         return self._finish(
             weights, state._replace(target_cache=cache), token_ids, batch, output, result, is_prefill=True
         ), result
 
     def _decode_rows(
-        self, weights: Weights, state: State, grammar_bitmask: jax.Array
+        self, weights: Weights, state: State, block_tables: jax.Array, grammar_bitmask: jax.Array
     ) -> tuple[State, VerifyOutput]:
         requests, is_decoding, drafts = state.slots
         starts = requests.length - 1
@@ -153,7 +170,7 @@ class FusedStep:
         batch = PagedBatch.of(
             starts,
             num_tokens,
-            requests.block_table,
+            block_tables,
             width=self.num_drafts + 1,
             block_size=self.config.block_size,
         )

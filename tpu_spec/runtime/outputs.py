@@ -1,6 +1,7 @@
 """What the engine returns."""
 
 import dataclasses
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +16,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     token_ids: list[int]  # a stop token is included
     text: str  # without a stop token or stop string; empty if the model has no tokenizer
-    finish_reason: str  # "stop", "length" or "error"
+    finish_reason: str  # "stop", "length", "abort" or "error"
     error: str | None
     num_target_steps: int  # the target passes that gave tokens, the one that ends the prefill included
     drafted_by_position: list[int]  # for each of the K draft positions, how often it held a draft
@@ -27,7 +28,7 @@ class RequestOutput:
 class StreamUpdate:
     """What one request has gained since its last update."""
 
-    index: int  # of the prompt
+    request_id: Any  # as given to `add_request`; in `stream`, the prompt's index
     token_ids: list[int]
     text: str
     output: RequestOutput | None  # in a request's last update, its whole result

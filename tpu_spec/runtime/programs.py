@@ -11,7 +11,7 @@ from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
-from tpu_spec.runtime.fused_step import FusedStep, Request, Slots, State, Weights
+from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State, Weights
 
 
 class Program(NamedTuple):
@@ -55,11 +55,12 @@ class Programs:
             return Program(step.admit, (state, _integers(1), self._requests(1)))
         if name == "prefill":
             return Program(
-                step.prefill, (self.weights, state, _integers(1), _integers(1), *self._prefill_inputs)
+                step.prefill, (self.weights, state, _integers(1), *self._chunks(1), *self._prefill_inputs)
             )
         size = int(name.removeprefix("decode "))
         bitmask = self.grammar_bitmask(size, step.num_drafts + 1)
-        return Program(step.decode, (self.weights, state, _integers(size), _integers(), bitmask))
+        rows = _integers(size), _integers(size, self._config.blocks_per_sequence)
+        return Program(step.decode, (self.weights, state, *rows, _integers(), bitmask))
 
     def grammar_bitmask(self, num_reqs: int, num_positions: int) -> jax.ShapeDtypeStruct:
         return _integers(num_reqs, num_positions, bitmask_words(self._step.target.vocab_size))
@@ -72,18 +73,20 @@ class Programs:
             for name, token in self._step.target.extra_inputs.items()
         }
 
+    def _chunks(self, count: int) -> tuple[Any, Chunk]:
+        return _integers(count, self._config.blocks_per_sequence), Chunk(*[_integers(count)] * 3)
+
     def _requests(self, count: int) -> Request:
         return Request(
             token_ids=_integers(count, self._config.max_model_len),
             length=_integers(count),
-            block_table=_integers(count, self._config.blocks_per_sequence),
             meta=metadata_shape(count, self._step.target.vocab_size, self._config.request_capacities),
         )
 
     @functools.cached_property
     def _state(self) -> State:
         step, count = self._step, self._config.max_num_seqs
-        cache_size = (self._config.num_blocks, self._config.block_size)
+        cache_size = (self._config.pool_size, self._config.block_size)
         state = State(
             Slots(self._requests(count), _booleans(count), Drafts(_integers(count, step.num_drafts))),
             step.target.cache_shape(*cache_size),
@@ -92,4 +95,4 @@ class Programs:
         if self._config.method == "coupled":
             return state
         # Whether drafts come with logits is the proposer's choice, which shows in what it returns.
-        return jax.eval_shape(step.prefill_rows, self.weights, state, _integers(count), None, {})[0]
+        return jax.eval_shape(step.prefill_rows, self.weights, state, *self._chunks(count), None, {})[0]

@@ -6,20 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_spec.metadata.layout import Tables
+from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
-from tpu_spec.runtime.fused_step import FusedStep, Report, Request, State
+from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
 from tpu_spec.runtime.programs import Programs
-
-
-def _integers(*rows: Any) -> np.ndarray:
-    return np.array(rows, np.int32)
 
 
 class Runner:
     def __init__(self, step: FusedStep) -> None:
         self.step = step
         self.programs = Programs(step)
+        self.num_late_compiles = 0  # of programs that a request had to wait for
         self._config = step.config
         self._weights = jax.device_put(self.programs.weights)
         self._executables: dict[str, jax.stages.Compiled] = {}
@@ -31,69 +30,102 @@ class Runner:
             self._executables[name] = self.programs[name].compile()
         return self._executables[name]
 
-    def admit(self, slot: int, prompt: np.ndarray, meta: TPUSupportedSamplingMetadata) -> None:
-        config = self._config
-        token_ids = np.pad(prompt, (0, config.max_model_len - len(prompt)))
-        block_table = slot * config.blocks_per_sequence + np.arange(config.blocks_per_sequence)
-        slot_ids, tokens, length, blocks = jax.device_put(
-            [_integers(x) for x in (slot, token_ids, len(prompt), block_table)]
+    def admit(self, slot: int, token_ids: np.ndarray, batch: HostBatch) -> None:
+        tables = {
+            name: self._input(name, batch.tables[name]) if name in batch.tables else self._constant(0, shape)
+            for name, shape in batch.shapes.items()
+        }
+        request = Request(
+            self._put(np.pad(token_ids, (0, self._config.max_model_len - len(token_ids)))[None]),
+            self._integers("length", [len(token_ids)]),
+            TPUSupportedSamplingMetadata(
+                self._input("settings", batch.packed), Tables(**tables), batch.vocab_size, batch.capacities
+            ),
         )
-        self._state = self.compile("admit")(
-            self._take_state(), slot_ids, Request(tokens, length, blocks, meta)
-        )
+        self._state = self._executable("admit")(self._take_state(), self._integers("slot", [slot]), request)
 
     def prefill(
         self,
         slot: int,
-        start: int,
+        positions: range,
+        known_token: int,
+        block_tables: np.ndarray,  # i32[1, P]
         grammar_bitmask: np.ndarray | None,
         extra_inputs: Mapping[str, np.ndarray],
     ) -> Report:
-        """Runs the chunk from `start` on. `extra_inputs` covers the whole prompt."""
-        width, chunks = self._config.prefill_chunk_size, {}
+        """Runs one chunk. `extra_inputs` covers the whole prompt."""
+        width, extras = self._config.prefill_chunk_size, {}
         for name, token in self.step.target.extra_inputs.items():
-            values = np.zeros((1, width, *token.shape), token.dtype)
             if name in extra_inputs:
-                given = extra_inputs[name][start : start + width]
-                values[0, : len(given)] = given
-            chunks[name] = ExtraInput(
-                self._input(name, values), self._input(name, np.array([name in extra_inputs]))
-            )
-        inputs = self._input("slot", _integers(slot)), self._input("start", _integers(start))
-        return self._call("prefill", *inputs, self._bitmask(grammar_bitmask, 1, 1), chunks)
+                padded = np.zeros((1, width, *token.shape), token.dtype)
+                padded[0, : len(positions)] = extra_inputs[name][positions.start : positions.stop]
+                values = self._put(padded)
+            else:
+                values = self._constant(0, jax.ShapeDtypeStruct((1, width, *token.shape), token.dtype))
+            extras[name] = ExtraInput(values, self._input(name, np.array([name in extra_inputs])))
+        chunk = Chunk(
+            self._integers("start", [positions.start]),
+            self._integers("num_tokens", [len(positions)]),
+            self._integers("known_token", [known_token]),
+        )
+        rows = self._integers("slot", [slot]), self._input("prefill's blocks", block_tables)
+        return self._call("prefill", *rows, chunk, self._bitmask(grammar_bitmask, 1, 1), extras)
 
-    def decode(self, slots: Sequence[int], num_steps: int, grammar_bitmask: np.ndarray | None) -> Report:
-        """Row i of `grammar_bitmask` and of the report belongs to `slots[i]`."""
+    def decode(
+        self,
+        slots: Sequence[int],
+        block_tables: np.ndarray,  # i32[len(slots), P]
+        num_steps: int,
+        grammar_bitmask: np.ndarray | None,
+    ) -> Report:
+        """Row i of the inputs and of the report belongs to `slots[i]`."""
         size = next(size for size in self._config.batch_buckets if size >= len(slots))
-        slot_ids = _integers(*slots, *[self._config.max_num_seqs] * (size - len(slots)))
         return self._call(
             f"decode {size}",
-            self._input("slots", slot_ids),
-            self._input("num_steps", np.array(num_steps, np.int32)),
+            self._integers("slots", [*slots, *[self._config.max_num_seqs] * (size - len(slots))]),
+            self._input("blocks", _pad_rows(block_tables, size, 0)),
+            self._integers("num_steps", num_steps),
             self._bitmask(grammar_bitmask, size, self.step.num_drafts + 1),
         )
 
+    def _executable(self, name: str) -> jax.stages.Compiled:
+        self.num_late_compiles += name not in self._executables
+        return self.compile(name)
+
     def _call(self, name: str, *inputs: Any) -> Report:
-        self._state, report = self.compile(name)(self._weights, self._take_state(), *inputs)
+        self._state, report = self._executable(name)(self._weights, self._take_state(), *inputs)
         return report
 
     def _take_state(self) -> State:
         """A call consumes the state, so one that is interrupted must leave none behind to be used again."""
         state, self._state = self._state, None
-        return self.compile("start")() if state is None else state
+        return self._executable("start")() if state is None else state
 
     def _bitmask(self, bitmask: np.ndarray | None, num_reqs: int, num_positions: int) -> jax.Array:
-        shape = self.programs.grammar_bitmask(num_reqs, num_positions).shape
         if bitmask is None:
-            return self._input("no grammar", np.broadcast_to(np.int32(-1), shape), is_constant=True)
-        return jax.device_put(
-            np.pad(bitmask, ((0, num_reqs - len(bitmask)), (0, 0), (0, 0)), constant_values=-1)
-        )
+            return self._constant(-1, self.programs.grammar_bitmask(num_reqs, num_positions))
+        return self._put(_pad_rows(bitmask, num_reqs, -1))
 
-    def _input(self, name: str, values: np.ndarray, *, is_constant: bool = False) -> jax.Array:
+    def _integers(self, name: str, values: Any) -> jax.Array:
+        return self._input(name, np.array(values, np.int32))
+
+    def _input(self, name: str, values: np.ndarray) -> jax.Array:
         """Returns the values on the device, with a copy only if they differ from the last of this name."""
         key = (name, values.shape)
-        latest = self._latest_inputs.get(key)
-        if latest is None or not (is_constant or np.array_equal(latest[0], values)):
-            latest = self._latest_inputs[key] = (values, jax.device_put(np.array(values)))
-        return latest[1]
+        if key not in self._latest_inputs or not np.array_equal(self._latest_inputs[key][0], values):
+            self._latest_inputs[key] = (values, self._put(values))
+        return self._latest_inputs[key][1]
+
+    def _constant(self, value: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+        key = (value, like.shape, like.dtype)
+        if key not in self._latest_inputs:
+            values = np.full(like.shape, value, like.dtype)
+            self._latest_inputs[key] = (values, self._put(values))
+        return self._latest_inputs[key][1]
+
+    def _put(self, values: np.ndarray) -> jax.Array:
+        return jax.device_put(values)
+
+
+def _pad_rows(rows: np.ndarray, count: int, value: int) -> np.ndarray:
+    return np.concatenate([rows, np.full((count - len(rows), *rows.shape[1:]), value, rows.dtype)])

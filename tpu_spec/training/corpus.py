@@ -111,7 +111,9 @@ def _generate(
         file.truncate(sum(len(line) + 1 for line in lines))
         for update in engine.stream([prompts[index] for index in missing], params):
             if update.output:
-                outputs[missing[update.index]] = update.output.token_ids
-                print(json.dumps([missing[update.index], update.output.token_ids]), file=file, flush=True)
+                outputs[missing[update.request_id]] = update.output.token_ids
+                print(
+                    json.dumps([missing[update.request_id], update.output.token_ids]), file=file, flush=True
+                )
                 progress.update()
     return [outputs[index] for index in range(len(prompts))]

@@ -1,0 +1,76 @@
+"""Reads and writes JSON Lines. A line that cannot be read spoils no other."""
+
+import codecs
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+MAX_LINE_CHARS = 8 << 20
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of bytes that are not UTF-8
+
+
+class Line(NamedTuple):
+    number: int  # from 1, blank lines included
+    text: str  # cut short if it is too long
+
+    def parse(self) -> dict[str, Any]:
+        if len(self.text) > MAX_LINE_CHARS:
+            raise ValueError(f"It is longer than the limit of {MAX_LINE_CHARS} characters.")
+        if found := _UNDECODED.search(self.text):
+            raise ValueError(f"It is not UTF-8 at column {found.end()}. Save the file as UTF-8.")
+        try:
+            # Joining files leaves their byte-order marks in the middle.
+            record = json.loads(self.text.lstrip("\ufeff"), object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}).") from None
+        except RecursionError:
+            raise ValueError("It is nested too deeply.") from None
+        if not isinstance(record, dict):
+            raise ValueError('It must be one JSON object, such as {"prompt": "Hello"}.')
+        return record
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Yields the lines that are not blank."""
+    with path.open("rb") as raw:
+        is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape") as file:
+            try:
+                yield from _split(file)
+            except UnicodeError as error:
+                raise ValueError(f"{path} is damaged ({error}). Save it again, as UTF-8.") from None
+
+
+def _split(file: TextIO) -> Iterator[Line]:
+    for number, start in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), start=1):
+        rest = start
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(MAX_LINE_CHARS)
+        if start.strip().strip("\ufeff") or len(start) > MAX_LINE_CHARS:
+            yield Line(number, start.removesuffix("\n"))
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(_without_infinities(value))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in record:
+            raise ValueError(f"It gives {name!r} twice.")
+        record[name] = value
+    return record
+
+
+def _without_infinities(value: Any) -> Any:
+    """JSON has no -inf, so such a logprob becomes null."""
+    if isinstance(value, dict):
+        return {key: _without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,40 @@
+"""Figures for a server to export."""
+
+import dataclasses
+
+FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineStats:
+    """The first four fields are the present state. The others count from the engine's start."""
+
+    num_waiting: int = 0
+    num_running: int = 0
+    num_blocks: int
+    num_free_blocks: int
+    num_finished: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(FINISH_REASONS, 0))
+    num_preemptions: int = 0
+    num_prefill_tokens: int = 0  # with those computed again after a preemption
+    num_output_tokens: int = 0
+    num_target_steps: int = 0  # summed over requests, as in `RequestOutput`
+    drafted_by_position: list[int]
+    accepted_by_position: list[int]
+    num_compiles: int = 0  # programs that a request had to wait for, because `precompile` was not called
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.num_output_tokens / max(self.num_target_steps, 1)
+
+    @property
+    def acceptance_by_position(self) -> list[float]:
+        """Of the drafts made at each position, the share that was emitted."""
+        pairs = zip(self.accepted_by_position, self.drafted_by_position, strict=True)
+        return [accepted / max(drafted, 1) for accepted, drafted in pairs]
+
+    def count_step(self, num_drafted: int, num_accepted: int, num_tokens: int) -> None:
+        self.num_output_tokens += num_tokens
+        self.num_target_steps += num_tokens > 0
+        for position in range(num_drafted):
+            self.drafted_by_position[position] += 1
+            self.accepted_by_position[position] += position < num_accepted
