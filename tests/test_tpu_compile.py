@@ -1,25 +1,28 @@
 """The real TPU compiler accepts the kernels and the fused step. Nothing runs: no TPU is needed."""
 
-import contextlib
 import functools
+import json
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
-from tpu_spec import Capacities, EagleSpeculator, sample
+from tpu_spec import Capacities, sample
+from tpu_spec.cli.main import main
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.weights import WeightReader, read_llama
 from tpu_spec.proposers import DraftModelProposer, NgramProposer
+from tpu_spec.runtime import topology
 from tpu_spec.runtime.config import EngineConfig
+from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
+from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.programs import Program, Programs
-from tpu_spec.training.new_head import head_config_for, initial_weights
 
 pytest.importorskip("libtpu")
 # libtpu admits one process at a time, and `--dist loadscope` keeps a module in one.
@@ -49,23 +52,32 @@ MODELS = {
 
 
 @functools.cache
-def chip_named(name):
-    return topologies.get_topology_desc(TOPOLOGIES[name], "tpu").devices[0]
+def chips_named(name):
+    return topology.describe_chips(TOPOLOGIES[name])
 
 
-@contextlib.contextmanager
-def compiling_for(name):
-    chip = chip_named(name)
-    kind = jax.sharding.AbstractDevice(chip.device_kind, chip.num_cores, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=kind)):
-        yield jax.sharding.SingleDeviceSharding(chip)
+def compiling_for(name, mesh=None):
+    return topology.compiling_for(chips_named(name)[0], mesh)
 
 
-def llama(name, aux_layers=()):
+def settings_of(name):
     sizes = dict(zip(SIZES, MODELS[name], strict=True))
-    config = LlamaConfig.from_dict({"model_type": "llama", "tie_word_embeddings": "8B" not in name, **sizes})
-    weights = read_llama(WeightReader(None, jnp.bfloat16, "tpu"), config)
-    return config, build_llama(config, weights, platform="tpu", aux_layers=aux_layers)
+    return {"model_type": "llama", "tie_word_embeddings": "8B" not in name, **sizes}
+
+
+def llama(name):
+    config = LlamaConfig.from_dict(settings_of(name))
+    return build_llama(config, read_llama(WeightReader(None, jnp.bfloat16, "tpu"), config), platform="tpu")
+
+
+def write_8b_and_its_head(folder, num_layers=32):
+    """Returns two folders that hold nothing but a config.json."""
+    settings = settings_of("Llama-3.1-8B") | {"num_hidden_layers": num_layers}
+    head = {"num_hidden_layers": 1, "draft_vocab_size": 32_000, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    for name, config in (("model", settings), ("head", settings | head)):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    return folder / "model", folder / "head"
 
 
 @pytest.mark.parametrize(
@@ -102,14 +114,15 @@ def test_verify_stays_within_its_budget(num_reqs, method, has_grammar):
 
 def assert_step_compiles(chip, step, program):
     programs = Programs(step)
-    with compiling_for(chip) as sharding:
+    with compiling_for(chip, step.target.mesh) as sharding:
         compiled = programs[program].compile(sharding)
     assert all(kernel in compiled.as_text() for kernel in ("tpu_spec_draw", "ragged_paged_attention"))
     # The caches are updated in place: they alias the outputs, and the temporaries have no room for a copy.
     cache = step.target.cache_shape(step.config.pool_size, step.config.block_size)
-    cache_bytes, memory = sum(2 * layer.size for layer in cache), compiled.memory_analysis()
+    cache_bytes = sum(2 * layer.size for layer in cache) // (step.target.mesh.size if step.target.mesh else 1)
+    memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < cache_bytes <= memory.alias_size_in_bytes
-    return memory
+    return compiled
 
 
 @pytest.mark.parametrize(
@@ -123,23 +136,41 @@ def assert_step_compiles(chip, step, program):
     ],
 )
 def test_the_fused_step_compiles(chip, model, draft, program):
-    proposer = DraftModelProposer(llama(draft)[1]) if draft else NgramProposer()
-    assert_step_compiles(chip, FusedStep(llama(model)[1], proposer, EngineConfig()), program)
+    proposer = DraftModelProposer(llama(draft)) if draft else NgramProposer()
+    assert_step_compiles(chip, FusedStep(llama(model), proposer, EngineConfig()), program)
 
 
-def test_the_eagle3_step_fits_one_v6e_at_8b():
-    config, target = llama("Llama-3.1-8B", aux_layers=(2, 16, 29))
-    head_config = head_config_for(config)
-    weights = jax.eval_shape(
-        lambda params: initial_weights(head_config, params, jax.random.key(0)), target.params
-    )
-    weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), weights)._replace(
-        embedding=target.params.embedding,
-        lm_head=Linear(jax.ShapeDtypeStruct((4096, 32_000), jnp.bfloat16)),
-        draft_index=jax.ShapeDtypeStruct((128_256,), jnp.int32),
-    )
-    step = FusedStep(
-        target, EagleSpeculator(head_config, weights, platform="tpu"), EngineConfig(num_speculative_tokens=3)
-    )
-    memory = assert_step_compiles("v6e", step, "decode 8")
+def test_the_eagle3_step_fits_one_v6e_at_8b(tmp_path):
+    target, head, *_ = load_pretrained(*write_8b_and_its_head(tmp_path), None, None, shapes_for="tpu")
+    step = FusedStep(target, head, EngineConfig(num_speculative_tokens=3))
+    memory = assert_step_compiles("v6e", step, "decode 8").memory_analysis()
+    # 16.06 GB for the target, 0.85 for the head and 2.21 for the caches. Their shared embedding is 1.05.
+    assert memory.argument_size_in_bytes == pytest.approx(19.13e9, abs=0.1e9)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 31e9
+
+
+def test_the_eagle3_step_on_four_v5e_gathers_neither_weights_nor_the_targets_logits(tmp_path):
+    mesh = tensor_parallel_mesh(4, None, chips_named("v5e"))
+    folders = write_8b_and_its_head(tmp_path, num_layers=2)
+    target, head, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")
+    step = FusedStep(target, head, EngineConfig(num_speculative_tokens=3, num_blocks=32_768))
+    text = assert_step_compiles("v5e", step, "decode 8").as_text()
+    results = re.findall(
+        r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", text
+    )
+    sizes = [
+        math.prod(json.loads(shape)) for result in results for shape in re.findall(r"\[[\d,]*\]", result)
+    ]
+    assert max(sizes) == 8 * 32_000  # the head's logits; the target's are 32 x 128,256
+
+
+def test_precompile_says_whether_a_deployment_fits(tmp_path, capsys):
+    model, _ = write_8b_and_its_head(tmp_path)
+    assert main(["precompile", f"--model={model}", "--topology=v5e:2x2"]) == 1
+    assert (
+        "does not fit 1 of the 4 devices of v5e:2x2: each needs at least 16.96 GiB" in capsys.readouterr().out
+    )
+    assert main(["precompile", "--vocab-size=1024", "--topology=v6e:2x2"]) == 0
+    assert re.search(r"sample 8x1024.*compiles and fits.*has 32", capsys.readouterr().out, re.DOTALL)
+    assert main(["precompile", "--vocab-size=1024", "--topology=v9:1"]) == 1
+    assert "Name a slice such as" in capsys.readouterr().err

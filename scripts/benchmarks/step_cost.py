@@ -57,7 +57,9 @@ def random_head(config: LlamaConfig, target: LlamaWeights, platform: str) -> Eag
     weights = weights._replace(
         embedding=target.embedding,
         lm_head=Linear(target.embedding[:DRAFT_VOCAB_SIZE].T.astype(jnp.bfloat16)),
-        draft_index=draft_index(np.arange(DRAFT_VOCAB_SIZE) * 4, config.vocab_size),
+        draft_index=jnp.asarray(
+            draft_index(np.arange(DRAFT_VOCAB_SIZE) * 4, config.vocab_size, DRAFT_VOCAB_SIZE)
+        ),
     )
     return EagleSpeculator(head_config, weights, platform=platform)
 

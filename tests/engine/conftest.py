@@ -4,19 +4,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.engine import tiny
-
-# Tiny models spend their time in LLVM, not in the code that it makes. XLA's own passes all still run.
-QUICK_CODEGEN = {
-    "xla_backend_optimization_level": 1,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
-}
+from tests.engine.processes import QUICK_CODEGEN
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _compile_quickly(request):
+def _compile_quickly(request, tmp_path_factory):
     compile_lowered = jax.stages.Lowered.compile
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # the command line's
         if jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub"):
             patch.setattr(jax.stages.Lowered, "compile", lambda self: compile_lowered(self, QUICK_CODEGEN))
         yield

@@ -65,9 +65,9 @@ def plain_head(kind, config, tensors, target):
     return PlainHead(kind, config, tensors, reference)
 
 
-def propose_once(target, draft, *, draft_config=None, num_drafts=3, max_model_len=64):
+def propose_once(target, draft, *, draft_config=None, num_drafts=3, max_model_len=64, mesh=None):
     """Calls `propose` as a caller with their own step function would: a prompt in two chunks."""
-    model, speculator, *_ = load_pretrained(target, draft, draft_config, "float32")
+    model, speculator, *_ = load_pretrained(target, draft, draft_config, "float32", mesh=mesh)
     meta = TPUSupportedSamplingMetadata.from_params([SamplingParams(seed=0)], 1, model.vocab_size)
     caches = jax.tree.map(
         lambda x: jnp.zeros(x.shape, x.dtype), [part.cache_shape(4, 4) for part in (model, speculator)]
@@ -89,11 +89,16 @@ def propose_once(target, draft, *, draft_config=None, num_drafts=3, max_model_le
             # Whichever of the two does not apply holds a wrong token.
             last_sampled=jnp.where(is_last, following, 3),
             next_prefill_tokens=jnp.where(is_last, 3, following),
+            is_prefill=True,
             block_size=4,
             max_model_len=max_model_len,
         )
         sampler = DraftSampler(
-            meta=meta, positions=step.next_position + 1, num_speculative_tokens=num_drafts, method="rejection"
+            meta=meta,
+            positions=step.next_position + 1,
+            num_speculative_tokens=num_drafts,
+            method="rejection",
+            mesh=mesh,
         )
         drafts, cache = speculator.propose(speculator.params, caches[1], step, sampler)
         return drafts, [target_cache, cache]

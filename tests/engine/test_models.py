@@ -44,9 +44,9 @@ VARIANTS = {
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, (2, 90))
 
 
-def chunked_logits(folder, dtype="float32"):
+def chunked_logits(folder, dtype="float32", mesh=None):
     """Runs two sequences through a shuffled paged cache, at different paces."""
-    model = load_pretrained(folder, None, None, dtype).model
+    model = load_pretrained(folder, None, None, dtype, mesh=mesh).model
     block_tables = jnp.asarray(np.random.default_rng(1).permutation(24).reshape(2, 12))
     cache = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), model.cache_shape(24, 8))
 

@@ -6,6 +6,8 @@ import gc
 import json
 import os
 import queue
+import socket
+import subprocess
 import sys
 import threading
 
@@ -14,6 +16,7 @@ import numpy as np
 import pytest
 
 from tests.engine import tiny
+from tests.engine.processes import environment
 from tests.sampler.harness import random_request
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli import json_lines
@@ -338,3 +341,52 @@ def test_a_job_never_writes_into_what_is_not_its_own(job, capsys):
     other_job.close()
     job.output.write_text("my notes")
     assert_refused("not a result", LINES[0])
+
+
+ON_EACH_HOST = """
+import sys
+from tpu_spec import Engine
+from tpu_spec.cli.main import main
+
+def add_request(self, *arguments, add=Engine.add_request, **options):
+    add(self, *arguments, **options)
+    print(arguments[0], self._scheduler.requests[arguments[0]].params.seed)
+
+Engine.add_request = add_request
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@slow
+def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(job, target, head, tmp_path):
+    long = [json.dumps({"prompt": "x", "seed": seed, "max_tokens": 40, "top_p": 0.9}) for seed in range(3)]
+    expected = job("\n".join([*LINES, *long, '{"prompt": "unseeded"}']), f"--model={target}")
+    job.output.write_text(json.dumps(expected[0]) + "\n")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    options = {name: value for name, value in OPTIONS.items() if name != "max_queue_len"}
+    options |= {"model": target, "draft": head, "input": tmp_path / "in.jsonl", "output": job.output}
+    options |= {
+        "max_tokens": 5,
+        "tensor_parallel_size": 4,
+        "coordinator": f"127.0.0.1:{port}",
+        "num_processes": 2,
+    }
+    command = [sys.executable, "-c", ON_EACH_HOST, "generate"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    hosts = [
+        subprocess.Popen(
+            [*command, f"--process-id={i}"], env=environment(2), stdout=subprocess.PIPE, text=True
+        )
+        for i in range(2)
+    ]
+    try:
+        printed = [host.communicate(timeout=600)[0].splitlines() for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    first_seeds, second_seeds = ([line for line in lines if line[:1].isdigit()] for lines in printed)
+    assert (first_seeds, len(first_seeds)) == (second_seeds, 7)
+    results = sorted(map(json.loads, job.output.read_text().splitlines()), key=lambda result: result["index"])
+    assert [result["token_ids"] for result in results[:-1]] == [x["token_ids"] for x in expected[:-1]]

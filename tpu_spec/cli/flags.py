@@ -3,21 +3,26 @@
 import argparse
 import dataclasses
 import json
+import re
 import warnings
 from typing import Any
 
+import jax
+
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
 from tpu_spec.sampling.backends import IMPLEMENTATIONS
 from tpu_spec.sampling.logprobs import LOGPROBS_MODES
 from tpu_spec.verification.verify import METHODS
 
+MODEL_HELP = "a Hugging Face Hub name or a folder"
+
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
-    add("--model", required=True, help="a Hugging Face Hub name or a folder")
     add("--draft", help="an EAGLE head's or a smaller model's name or folder; ngram; mtp; or none (default)")
     add("--draft-config", type=_json, metavar="JSON", help="settings that replace the draft's own")
     add("--num-speculative-tokens", "-k", type=int, metavar="K", help="drafts per step (default 4)")
@@ -33,6 +38,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
     add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
     add("--capacities", type=_json, metavar="JSON", help="room per request, as in '{\"max_logprobs\": 64}'")
+    add("--cache-dir", metavar="FOLDER", help="for compiled programs (default ~/.cache/tpu-spec)")
+    add("--tensor-parallel-size", type=int, metavar="N", help="chips to spread the model over (default 1)")
+
+    add = parser.add_argument_group("several hosts, each of which runs the same command").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="the first host's address")
+    add("--num-processes", type=int, metavar="N", help="how many hosts there are")
+    add("--process-id", type=int, metavar="I", help="this host's number, from 0")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +68,30 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", type=int, metavar="N", help="with --json: each token's logprob and the N best")
 
 
-def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def join_hosts(arguments: argparse.Namespace) -> None:
+    """Waits for the other hosts, if there are any. It must come before JAX uses a device."""
+    given = [
+        value is not None for value in (arguments.coordinator, arguments.num_processes, arguments.process_id)
+    ]
+    if not any(given):
+        return
+    if not all(given):
+        raise ValueError("--coordinator, --num-processes and --process-id go together. Give all three.")
+    if not re.fullmatch(r".+:\d+", arguments.coordinator):
+        raise ValueError(f"--coordinator must be HOST:PORT, not {arguments.coordinator!r}.")
+    count = parse_integer("--num-processes", arguments.num_processes, low=1)
+    own_id = parse_integer("--process-id", arguments.process_id, high=count - 1)
+    # The coordinator listens only on the address that it was given, not on every interface.
+    jax.distributed.initialize(
+        arguments.coordinator,
+        count,
+        own_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=arguments.coordinator,
+    )
+
+
+def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -> dict[str, Any]:
     """Returns the keyword arguments of `Engine.from_pretrained`."""
     options = _given(arguments, EngineConfig)
     if "capacities" in options:
@@ -65,9 +100,11 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"--capacities must be a JSON object with some of: {', '.join(known)}.")
         options["capacities"] = Capacities(**options["capacities"])
     draft = None if arguments.draft == "none" else arguments.draft
-    if draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
+    if needs_draft and draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
         warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
-    return options | {"draft": draft, "draft_config": arguments.draft_config, "dtype": arguments.dtype}
+    loading = {name: getattr(arguments, name) for name in ("draft_config", "dtype", "tensor_parallel_size")}
+    options |= {name: value for name, value in (loading | {"draft": draft}).items() if value is not None}
+    return {"cache_dir": compile_cache.default_folder()} | options
 
 
 def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -7,12 +7,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from tpu_spec.cli import flags
 from tpu_spec.cli.job import Job
 from tpu_spec.cli.job_request import read_request
 from tpu_spec.cli.json_lines import to_json
 from tpu_spec.models.checkpoint import read_json
 from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.runtime.devices import check_same_on_every_host
 from tpu_spec.runtime.engine import Engine
 
 
@@ -27,6 +30,7 @@ def register(commands: Any) -> None:
     source(
         "--input", type=Path, metavar="FILE", help="JSON Lines of requests; sampling flags are their defaults"
     )
+    add("--model", required=True, help=flags.MODEL_HELP)
     add(
         "--output", type=Path, metavar="FILE", help="for the results of --input; a rerun adds what is missing"
     )
@@ -44,6 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
         fields["raw"] = True
     if arguments.json_schema:
         fields["json_schema"] = read_json(arguments.json_schema)
+    flags.join_hosts(arguments)
+    if jax.process_count() > 1 and arguments.tensor_parallel_size != jax.device_count():
+        raise ValueError(f"{jax.process_count()} hosts need --tensor-parallel-size {jax.device_count()}.")
     if arguments.input is None:
         _answer_prompt(arguments, fields, options)
         return 0
@@ -72,6 +79,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     if arguments.output:
         raise ValueError("--output takes the results of --input. For one prompt, redirect standard output.")
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    check_same_on_every_host("The prompt or a sampling flag", repr((text, fields)))
     engine = _load(arguments.model, {"max_num_seqs": 1} | options)
     prompt, params, grammar = read_request(fields | {"prompt": text}, engine)
     # The request is checked here, before the wait for the compiler.

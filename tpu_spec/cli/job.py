@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -12,11 +13,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import tqdm
 
 from tpu_spec.cli.job_request import read_request, with_defaults
 from tpu_spec.cli.job_results import Results
 from tpu_spec.cli.json_lines import Line, read_lines
+from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.outputs import RequestOutput
 
@@ -45,9 +49,14 @@ class Job:
         """Everything about the files is checked before the wait for the model."""
         if output and output.exists() and source.exists() and output.is_file() and output.samefile(source):
             raise ValueError(f"--input and --output are both {output}. Choose another --output.")
+        if jax.process_index():  # every host runs every request, and the first keeps the results
+            output = Path(os.devnull)
         with _as_file(source) as path, contextlib.closing(Results(output)) as results:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            check_same_on_every_host("The input or a sampling flag", repr((digest, self.defaults)))
             num_requests = self._compare(path, source, output, results)
-            done = set(results.earlier)
+            done = set(from_first_host(np.array([*results.earlier], np.int32)).tolist())
             num_failed = sum(result.has_failed for result in results.earlier.values())
             speed = ""
             if len(done) < num_requests:

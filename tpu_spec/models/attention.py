@@ -1,12 +1,13 @@
 """Causal attention over a paged KV cache, in plain XLA. `tpu_attention` is its twin for TPUs."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.models import parallel
 from tpu_spec.models.interface import PagedBatch
 
 
@@ -19,15 +20,17 @@ def precision_for(dtype: Any) -> lax.Precision:
 class PagedAttention:
     """One layer's cache is a pair of arrays, keys and values, each [KV heads, blocks, block size, D]."""
 
-    num_kv_heads: int
+    cache_head_axis: ClassVar[int] = 0
+
+    num_kv_heads: int  # on each chip
     head_dim: int
     dtype: Any  # of the cache
     keys_per_step: int = 64
+    mesh: jax.sharding.Mesh | None = None  # which the cache is spread over. A call takes one chip's heads.
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
-        return (
-            jax.ShapeDtypeStruct((self.num_kv_heads, num_blocks, block_size, self.head_dim), self.dtype),
-        ) * 2
+        part = jax.ShapeDtypeStruct((self.num_kv_heads, num_blocks, block_size, self.head_dim), self.dtype)
+        return (parallel.joined(part, self.mesh, self.cache_head_axis),) * 2
 
     def __call__(
         self,

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import safetensors
 
@@ -23,6 +24,17 @@ _SMALL_FILES = (
 # In order of preference. Each may instead be in shards, which NAME.index.json lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+class _LateBar(huggingface_hub.utils.tqdm):
+    """Shows only once a download has lasted a while, so never for files that are cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+
+    def display(self, *arguments: Any, **options: Any) -> Any:
+        is_late = self.format_dict["elapsed"] >= self.delay
+        return is_late and super().display(*arguments, **options)
 
 
 def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
@@ -42,7 +54,11 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
 
 def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(name), allow_patterns=list(patterns)))
+        return Path(
+            huggingface_hub.snapshot_download(
+                os.fspath(name), allow_patterns=list(patterns), tqdm_class=_LateBar
+            )
+        )
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and OSError
         reason = " ".join(str(error).split()[:40])
         raise ValueError(
@@ -78,18 +94,40 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: Sequence[int], *, is_weight: bool = True) -> np.ndarray:
+    def read(
+        self, name: str, shape: Sequence[int], part: Sequence[range] = (), *, is_weight: bool = True
+    ) -> np.ndarray:
+        """Returns a tensor, or reads only `part` of it: a range for each axis."""
         if name not in self._files:
             raise ValueError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        tensor = self._files[name].get_tensor(name)
-        if tensor.shape != tuple(shape):
+        stored = self._files[name].get_slice(name)
+        stored_shape = stored.shape if isinstance(stored, np.ndarray) else tuple(stored.get_shape())
+        if stored_shape != tuple(shape):
             raise ValueError(
-                f"{name} has shape {tensor.shape}, but must be {tuple(shape)} to fit config.json."
+                f"{name} has shape {stored_shape}, but must be {tuple(shape)} to fit config.json."
             )
+        self.unread.discard(name)
+        if not all(part):
+            return np.zeros([len(span) for span in part], np.float32)
+        tensor = stored[tuple(slice(span.start, span.stop) for span in part or map(range, shape))]
         if is_weight and tensor.dtype.name not in _FLOAT_TYPES:
             raise ValueError(f"{name} is {tensor.dtype}. Quantized weights are not supported.")
-        self.unread.discard(name)
         return tensor
+
+
+class Outline(Tensors):
+    """The names of a checkpoint's tensors, without their values."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._files = dict.fromkeys(names)
+        self.unread = set(self._files)
+
+    def read(self, name: str, shape: Sequence[int], part: Sequence[range] = (), **_: Any) -> np.ndarray:
+        return np.zeros(shape, np.int8)
+
+
+def has_weights(folder: Path) -> bool:
+    return bool(paths := _weight_files(folder)) and all(path.is_file() for path in paths)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import Block, Linear, rms_norm, run_block
+from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
+from tpu_spec.models.parallel import gathered
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,12 +32,12 @@ class HeadConfig:
 
 
 class HeadWeights(NamedTuple):
-    embedding: jax.Array  # [V, H]
+    embedding: jax.Array  # [>=V, H]
     fc: Linear
     blocks: tuple[Block, ...]
     lm_head: Linear | None = None  # to the draft vocabulary; None when it is the embedding
     draft_index: jax.Array | None = (
-        None  # i32[V]: each target id's place in the draft vocabulary, or its size
+        None  # i32[V]: each target id's place in the draft vocabulary, or past its end
     )
     aux_norm: jax.Array | None = None  # over all the target's states together
     aux_norms: tuple[jax.Array, ...] = ()  # over each
@@ -114,10 +115,10 @@ def run_head(
 
 
 def head_logits(
-    config: HeadConfig, weights: HeadWeights, output: jax.Array
+    config: HeadConfig, weights: HeadWeights, output: jax.Array, mesh: jax.sharding.Mesh | None
 ) -> jax.Array:  # [N, H] -> f32[N, V]
     """Returns logits in the target's ids, with -inf outside the draft vocabulary."""
-    logits = (weights.lm_head or Linear(weights.embedding.T))(output).astype(jnp.float32) * config.logit_scale
+    logits = gathered(lm_head_of(weights)(output), mesh).astype(jnp.float32) * config.logit_scale
     if weights.draft_index is None:
-        return logits
+        return logits[:, : config.block.vocab_size]
     return jnp.take(logits, weights.draft_index, axis=1, mode="fill", fill_value=-jnp.inf)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_spec.models import parallel
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.head import HeadConfig, HeadWeights
 from tpu_spec.models.head_config import read_head_config
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.layers import Linear, lm_head_of
 from tpu_spec.models.weights import WeightReader, read_block
 
 # What training keeps beside a head, buffers that are computed here, and norms that a flag may turn off.
@@ -22,13 +23,15 @@ _UNUSED_TENSORS = ("verifier_", "rotary_emb.", "t2d", "input_norm.", "fc_norm.")
 class HeadTarget(NamedTuple):
     """What a head needs to know of its target, or may share with it."""
 
-    embedding: jax.Array  # [V, Ht]
-    lm_head: jax.Array | None  # [Ht, V]; None when it is the embedding
+    embedding: jax.Array  # [>=V, Ht]
+    lm_head: Linear | None  # None when it is the embedding
+    vocab_size: int
     num_layers: int
 
 
-def is_head(tensors: Tensors) -> bool:
-    return any(name.startswith(("fc.", "midlayer.")) or ".hidden_norm." in name for name in tensors.unread)
+def is_head(tensors: Tensors | None) -> bool:
+    names = tensors.unread if tensors else ()
+    return any(name.startswith(("fc.", "midlayer.")) or ".hidden_norm." in name for name in names)
 
 
 def read_eagle(
@@ -39,7 +42,7 @@ def read_eagle(
     assert tensors is not None, "a head's layout shows only in its tensors"
     first = "midlayer" if any(name.startswith("midlayer.") for name in tensors.unread) else "layers.0"
     config, settings = read_head_config(raw_config, tensors, first, target.num_layers)
-    block, (vocab_size, target_width) = config.block, target.embedding.shape
+    block, vocab_size, target_width = config.block, target.vocab_size, target.embedding.shape[1]
     width, is_eagle3 = block.hidden_size, config.method == "eagle3"
     _check_fit("vocab_size", block.vocab_size, vocab_size)
     if not is_eagle3 or settings.get("target_hidden_size"):
@@ -58,14 +61,11 @@ def read_eagle(
     else:
         embedding = _shared("embed_tokens", target.embedding, width, target_width)
     target_ids = _draft_vocabulary(tensors, settings, vocab_size)
+    columns = reader.split(vocab_size if target_ids is None else len(target_ids))
     if "lm_head.weight" in tensors:
-        lm_head: Linear | None = reader.linear(
-            {"lm_head": vocab_size if target_ids is None else len(target_ids)}, width
-        )
+        lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
     else:
-        lm_head = _shared(
-            "lm_head", target_rows(target, target_ids, reader.dtype, embedding), width, target_width
-        )
+        lm_head = _shared("lm_head", _target_rows(reader, target, target_ids, embedding), width, target_width)
 
     if is_eagle3:
         count = len(config.aux_layers)
@@ -82,9 +82,10 @@ def read_eagle(
         }
     else:
         ends = {"fc": reader.linear({"fc": width}, 2 * width, settings.get("bias", "fc.bias" in tensors))}
-    if unused := sorted(name for name in tensors.unread if not any(part in name for part in _UNUSED_TENSORS)):
+    if unused := sorted(name for name in reader.unread if not any(part in name for part in _UNUSED_TENSORS)):
         raise ValueError(f"The head holds {unused[0]}, which its config.json does not account for.")
-    index = None if target_ids is None else draft_index(target_ids, vocab_size)
+    outside = columns.width * len(columns.parts)
+    index = None if target_ids is None else reader.integers(draft_index(target_ids, vocab_size, outside))
     return config, HeadWeights(embedding=embedding, blocks=blocks, lm_head=lm_head, draft_index=index, **ends)
 
 
@@ -96,7 +97,7 @@ def read_mtp(
     assert tensors is not None, "a head's layout shows only in its tensors"
     if not block.num_mtp_layers:
         raise ValueError("The model has no MTP layers: its config.json sets no num_nextn_predict_layers.")
-    (vocab_size, width), num_layers = target.embedding.shape, len(block.windows)
+    vocab_size, width, num_layers = target.vocab_size, target.embedding.shape[1], len(block.windows)
     _check_fit("vocab_size", block.vocab_size, vocab_size)
     _check_fit("hidden_size", block.hidden_size, width)
     is_mimo = any(name.startswith("model.mtp_layers.") for name in tensors.unread)
@@ -124,29 +125,41 @@ def read_mtp(
         embedding=embedding,
         fc=reader.linear({fc: width}, 2 * width),
         blocks=(read_block(reader, block, prefix),),
-        lm_head=reader.linear({own_lm_head: vocab_size}, width)
+        lm_head=reader.linear({own_lm_head: reader.split(vocab_size)}, width)
         if f"{own_lm_head}.weight" in tensors
-        else target_rows(target, None, reader.dtype, embedding),
+        else _target_rows(reader, target, None, embedding),
         token_norm=reader.weight(token_norm, width),
         state_norm=reader.weight(state_norm, width),
         final_norm=reader.weight(final_norm, width),
     )
 
 
-def target_rows(
-    target: HeadTarget, target_ids: np.ndarray | None, dtype: Any, embedding: jax.Array
+def _target_rows(
+    reader: WeightReader, target: HeadTarget, target_ids: np.ndarray | None, embedding: jax.Array
 ) -> Linear | None:
     """Returns the target's LM head for these ids. None means that the head's `embedding` is just that."""
-    if target_ids is None and target.lm_head is None and embedding is target.embedding:
-        return None
-    weight = target.embedding.T if target.lm_head is None else target.lm_head
-    return Linear((weight if target_ids is None else jnp.take(weight, target_ids, axis=1)).astype(dtype))
+    if target_ids is None:
+        if target.lm_head.weight.dtype == reader.dtype if target.lm_head else embedding is target.embedding:
+            return target.lm_head
+        target_ids = np.arange(target.vocab_size)
+    part = jax.ShapeDtypeStruct(
+        (target.embedding.shape[1], reader.split(len(target_ids)).width), reader.dtype
+    )
+    like: Any = parallel.joined(part, reader.mesh, 1)
+    if not reader.has_values:
+        return Linear(like)
+
+    def take_rows(target: HeadTarget, ids: jax.Array) -> jax.Array:
+        return jnp.take(lm_head_of(target).weight, ids, axis=1, mode="clip").astype(reader.dtype)
+
+    ids = reader.integers(np.resize(target_ids, like.shape[1]).astype(np.int32))
+    return Linear(jax.jit(take_rows, out_shardings=like.sharding)(target, ids))
 
 
-def draft_index(target_ids: np.ndarray, vocab_size: int) -> jax.Array:  # i32[V]
-    index = np.full(vocab_size, len(target_ids), np.int32)
+def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.ndarray:  # i32[V]
+    index = np.full(vocab_size, outside, np.int32)
     index[target_ids] = np.arange(len(target_ids))
-    return jax.device_put(index)
+    return index
 
 
 def _draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:

@@ -59,6 +59,8 @@ class Model:
         vocab_size: the number of token ids.
         context_length: the longest sequence.
         extra_inputs: one token's shape for each `ExtraInput` that `forward` gets during prefill.
+        mesh: for a model on several chips, their mesh, with the one automatic axis "model". The logits are
+            split along it by vocabulary. `params` and `cache_shape` carry their own shardings.
     """
 
     params: Any
@@ -68,3 +70,4 @@ class Model:
     vocab_size: int
     context_length: int
     extra_inputs: Mapping[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
+    mesh: jax.sharding.Mesh | None = None

@@ -1,10 +1,12 @@
 """The pieces of a Llama block."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.models import parallel
 from tpu_spec.models.attention import PagedAttention, precision_for
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
@@ -19,7 +21,8 @@ class Linear(NamedTuple):
     weight: jax.Array  # [in, out]: on a CPU this order is up to twice as fast as a checkpoint's
     bias: jax.Array | None = None
 
-    def __call__(self, x: jax.Array) -> jax.Array:  # [..., in] -> [..., out]
+    def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:  # [..., in] -> [..., out]
+        """`sum_over` names the axis of a `shard_map` whose chips each hold a part of the input."""
         rows = x.reshape(-1, x.shape[-1])
         num_rows = len(rows)
         # XLA's CPU back end is ten times slower on a single 16-bit row, or with a 16-bit result.
@@ -27,6 +30,7 @@ class Linear(NamedTuple):
             rows = jax.lax.optimization_barrier(jnp.tile(rows, (2, 1)))
         y = jnp.dot(rows, self.weight, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
         y = y[:num_rows].reshape(*x.shape[:-1], -1)
+        y = y if sum_over is None else jax.lax.psum(y, sum_over)
         return (y if self.bias is None else y + self.bias).astype(x.dtype)
 
 
@@ -41,18 +45,26 @@ class Block(NamedTuple):
     down: Linear
 
 
+def lm_head_of(weights: Any) -> Linear:
+    """Returns `weights.lm_head`, or where that is None the embedding in its place."""
+    return weights.lm_head or Linear(weights.embedding.T)
+
+
 def indexed_dtype(dtype: Any, platform: str) -> Any:
     """For a cache or a table: to touch one entry of a 16-bit array, a CPU widens all of it."""
     return jnp.float32 if platform == "cpu" else dtype
 
 
-def attention_for(config: LlamaConfig, dtype: Any, platform: str) -> PagedAttention:
+def attention_for(
+    config: LlamaConfig, dtype: Any, platform: str, mesh: jax.sharding.Mesh | None
+) -> PagedAttention:
     kind = RaggedPagedAttention if platform == "tpu" else PagedAttention
     return kind(
-        num_kv_heads=config.num_kv_heads,
+        num_kv_heads=parallel.split_heads(config, mesh)[1].width // config.head_dim,
         head_dim=config.head_dim,
         dtype=indexed_dtype(dtype, platform),
         keys_per_step=_KEYS_PER_STEP[platform],
+        mesh=mesh,
     )
 
 
@@ -78,14 +90,44 @@ def run_block(
     attention: PagedAttention,
     window: int | None,
 ) -> tuple[jax.Array, Any]:  # [B, Q, H], and the cache
+    run = functools.partial(_run_part, config=config, attention=attention, window=window)
+    if attention.mesh is not None:
+        whole, heads = parallel.along(None), parallel.along(attention.cache_head_axis)
+        by_output: Any = Linear(parallel.along(1), parallel.along(0))  # type: ignore[arg-type]
+        by_input: Any = Linear(parallel.along(0), whole)  # type: ignore[arg-type]
+        layers = {"qkv": by_output, "output": by_input, "gate_and_up": by_output, "down": by_input}
+        parts = Block._make(layers.get(name, whole) for name in Block._fields)
+        run = jax.shard_map(
+            run,
+            mesh=attention.mesh,
+            in_specs=(parts, whole, whole, heads, whole, whole),
+            out_specs=(whole, heads),
+            check_vma=False,
+        )
+    return run(block, residual, normed, cache, batch, rotation)
+
+
+def _run_part(
+    block: Block,
+    residual: jax.Array,
+    normed: jax.Array,
+    cache: Any,
+    batch: PagedBatch,
+    rotation: tuple[jax.Array, jax.Array],
+    *,
+    config: LlamaConfig,
+    attention: PagedAttention,
+    window: int | None,
+) -> tuple[jax.Array, Any]:
+    """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
+    chips, num_kv_heads = None if attention.mesh is None else parallel.AXIS, attention.num_kv_heads
     heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
-    queries, keys, values = jnp.split(
-        heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2
-    )
+    num_heads = heads.shape[2] - 2 * num_kv_heads
+    queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
     queries = rotate(rms_norm(queries, block.query_norm, config.norm_eps), rotation)
     keys = rotate(rms_norm(keys, block.key_norm, config.norm_eps), rotation)
-    queries = queries.reshape(*queries.shape[:2], config.num_kv_heads, -1, config.head_dim)
+    queries = queries.reshape(*queries.shape[:2], num_kv_heads, -1, config.head_dim)
     mixed, cache = attention(queries, keys, values, cache, batch, window)
-    residual += block.output(mixed.reshape(*normed.shape[:2], -1))
+    residual += block.output(mixed.reshape(*normed.shape[:2], -1), chips)
     gate, up = jnp.split(block.gate_and_up(rms_norm(residual, block.mlp_norm, config.norm_eps)), 2, axis=-1)
-    return residual + block.down(jax.nn.silu(gate) * up), cache
+    return residual + block.down(jax.nn.silu(gate) * up, chips), cache

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
-from tpu_spec.models.layers import Linear, attention_for, rms_norm, run_block
+from tpu_spec.models.layers import attention_for, lm_head_of, rms_norm, run_block
 from tpu_spec.models.weights import LlamaWeights
 
 # Jitted so that a block is traced once, not once per layer.
@@ -17,13 +17,18 @@ _run_block = jax.jit(run_block, static_argnames=("config", "attention", "window"
 
 
 def build_llama(
-    config: LlamaConfig, weights: LlamaWeights, *, platform: str, aux_layers: tuple[int, ...] = ()
+    config: LlamaConfig,
+    weights: LlamaWeights,
+    *,
+    platform: str,
+    mesh: jax.sharding.Mesh | None = None,
+    aux_layers: tuple[int, ...] = (),
 ) -> Model:
     """Returns the model. Its `ModelOutput.aux` holds the inputs of `aux_layers`."""
     if not all(0 <= layer <= len(config.windows) for layer in aux_layers):
         raise ValueError(f"{aux_layers=} does not fit a model of {len(config.windows)} layers.")
     dtype = weights.final_norm.dtype
-    attention = attention_for(config, dtype, platform)
+    attention = attention_for(config, dtype, platform, mesh)
     return Model(
         params=weights,
         forward=functools.partial(_forward, config=config, attention=attention, aux_layers=aux_layers),
@@ -34,6 +39,7 @@ def build_llama(
         vocab_size=config.vocab_size,
         context_length=config.rope.context_length,
         extra_inputs={"prompt_embeds": jax.ShapeDtypeStruct((config.hidden_size,), dtype)},
+        mesh=mesh,
     )
 
 
@@ -65,5 +71,5 @@ def _forward(
     ), new_caches
 
 
-def _logits(weights: LlamaWeights, hidden: jax.Array) -> jax.Array:  # [N, H] -> [N, V]
-    return (weights.lm_head or Linear(weights.embedding.T))(hidden)
+def _logits(weights: LlamaWeights, hidden: jax.Array) -> jax.Array:  # [N, H] -> [N, >=V]
+    return lm_head_of(weights)(hidden)

@@ -65,7 +65,7 @@ class TorchFile:
     def keys(self) -> list[str]:
         return list(self._tensors)
 
-    def get_tensor(self, name: str) -> np.ndarray:
+    def get_slice(self, name: str) -> np.ndarray:
         (_, dtype, key), offset, shape, strides = self._tensors[name]
         try:
             with zipfile.ZipFile(self._path) as archive:

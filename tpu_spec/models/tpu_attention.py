@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.models import parallel
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.interface import PagedBatch
 
@@ -16,6 +17,8 @@ _QUERIES_PER_BLOCK = 16
 class RaggedPagedAttention(PagedAttention):
     """One layer's cache is [blocks, block size, 2 x KV heads, D], each key head beside its value head."""
 
+    cache_head_axis = 2
+
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         def fills_tiles(num_kv_heads: int) -> bool:
             words = 2 * num_kv_heads * jnp.dtype(self.dtype).itemsize // 4
@@ -23,7 +26,8 @@ class RaggedPagedAttention(PagedAttention):
 
         num_kv_heads = next(filter(fills_tiles, itertools.count(self.num_kv_heads)))
         head_dim = -(-self.head_dim // _LANES) * _LANES
-        return jax.ShapeDtypeStruct((num_blocks, block_size, 2 * num_kv_heads, head_dim), self.dtype)
+        part = jax.ShapeDtypeStruct((num_blocks, block_size, 2 * num_kv_heads, head_dim), self.dtype)
+        return parallel.joined(part, self.mesh, self.cache_head_axis)
 
     def __call__(
         self,

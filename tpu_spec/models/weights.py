@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.models import parallel
+from tpu_spec.models.checkpoint import Outline, Tensors
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Block, Linear, indexed_dtype
+from tpu_spec.models.parallel import Split
 
 
 class LlamaWeights(NamedTuple):
-    embedding: jax.Array  # [V, H]
+    embedding: jax.Array  # [>=V, H]
     blocks: tuple[Block, ...]
     final_norm: jax.Array
     lm_head: Linear | None  # None when it is the embedding
@@ -21,37 +23,78 @@ class LlamaWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WeightReader:
-    """Puts tensors on the device one by one. Without `tensors` it gives only their shapes."""
+    """Puts tensors on the devices one part at a time. Without their values it gives only their shapes.
+
+    A size that is a `Split` is spread over the mesh, and each chip's part is read on its own.
+    """
 
     tensors: Tensors | None
     dtype: Any
     platform: str
+    mesh: jax.sharding.Mesh | None = None
 
-    def stacked(self, shapes: Mapping[str, tuple[int, ...]]) -> Any:
-        """Returns the named tensors, each transposed, joined along their last axis."""
-        if self.tensors is None:
-            first = next(iter(shapes.values()))
-            return jax.ShapeDtypeStruct((*first[1:], sum(shape[0] for shape in shapes.values())), self.dtype)
-        parts = [
-            self.tensors.read(name, shape).astype(self.dtype, copy=False) for name, shape in shapes.items()
-        ]
-        return jax.device_put(np.ascontiguousarray(np.concatenate(parts).T))
+    @property
+    def has_values(self) -> bool:
+        return not isinstance(self.tensors, Outline | None)
 
-    def weight(self, module: str, *shape: int) -> Any:
-        if self.tensors is None:
-            return jax.ShapeDtypeStruct(shape, self.dtype)
-        return jax.device_put(self.tensors.read(f"{module}.weight", shape).astype(self.dtype, copy=False))
+    @property
+    def unread(self) -> set[str]:
+        return self.tensors.unread if self.tensors and self.has_values else set()
 
-    def embedding(self, module: str, *shape: int) -> Any:
-        return dataclasses.replace(self, dtype=indexed_dtype(self.dtype, self.platform)).weight(
-            module, *shape
+    def split(self, size: int) -> Split:
+        return Split.evenly(size, self.mesh)
+
+    def weight(self, module: str, size: int) -> Any:
+        return self._joined({f"{module}.weight": size})
+
+    def embedding(self, module: str, vocab_size: int, width: int) -> Any:
+        reader = dataclasses.replace(self, dtype=indexed_dtype(self.dtype, self.platform))
+        return reader._joined({f"{module}.weight": self.split(vocab_size)}, width, transpose=False)
+
+    def linear(
+        self, out_sizes: Mapping[str, int | Split], in_size: int | Split, has_bias: bool = False
+    ) -> Linear:
+        """Returns the named layers, which read the same input, as one."""
+        weight = self._joined({f"{module}.weight": size for module, size in out_sizes.items()}, in_size)
+        biases = {f"{module}.bias": size for module, size in out_sizes.items()}
+        return Linear(weight, self._joined(biases) if has_bias else None)
+
+    def integers(self, values: np.ndarray) -> Any:
+        like = jax.ShapeDtypeStruct(values.shape, values.dtype)
+        return parallel.put_copies(values, self.mesh) if self.has_values else like
+
+    def _joined(self, lengths: Mapping[str, int | Split], *rest: int | Split, transpose: bool = True) -> Any:
+        """Joins each chip's parts of the named tensors along their first axis."""
+        splits = {
+            name: [self._as_split(size) for size in (length, *rest)] for name, length in lengths.items()
+        }
+        order = slice(None, None, -1 if transpose else 1)
+        shape = [sum(axes[0].width for axes in splits.values()), *(self._as_split(x).width for x in rest)]
+        is_split = [isinstance(size, Split) for size in (next(iter(lengths.values())), *rest)][order]
+        like = parallel.joined(
+            jax.ShapeDtypeStruct(shape[order], self.dtype),
+            self.mesh,
+            is_split.index(True) if any(is_split) else None,
         )
 
-    def linear(self, out_sizes: Mapping[str, int], in_size: int, has_bias: bool = False) -> Linear:
-        """Returns the named layers, which read the same input, as one."""
-        weight = self.stacked({f"{module}.weight": (size, in_size) for module, size in out_sizes.items()})
-        biases = {f"{module}.bias": (size,) for module, size in out_sizes.items()}
-        return Linear(weight, self.stacked(biases) if has_bias else None)
+        def read(name: str, chip: int) -> np.ndarray:
+            assert self.tensors is not None
+            axes = splits[name]
+            part = self.tensors.read(name, [axis.size for axis in axes], [axis.parts[chip] for axis in axes])
+            part, padding = (
+                part.astype(self.dtype, copy=False),
+                [axis.width - len(axis.parts[chip]) for axis in axes],
+            )
+            return np.pad(part, [(0, size) for size in padding]) if any(padding) else part
+
+        def part_for(chip: int) -> np.ndarray:
+            part = np.concatenate([read(name, chip) for name in splits])
+            return np.ascontiguousarray(part.T if transpose else part)
+
+        return parallel.put_parts(like, self.mesh, part_for) if self.has_values else like
+
+    def _as_split(self, size: int | Split) -> Split:
+        return size if isinstance(size, Split) else Split.whole(size, self.mesh)
 
 
 def read_block(
@@ -62,8 +105,8 @@ def read_block(
     input_width: int | None = None,
     has_input_norm: bool = True,
 ) -> Block:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    hidden, inner = config.hidden_size, reader.split(config.intermediate_size)
+    queries, keys = parallel.split_heads(config, reader.mesh)
     attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
     qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
     return Block(
@@ -84,17 +127,16 @@ def read_llama(reader: WeightReader, config: LlamaConfig) -> LlamaWeights:
     lm_head = None
     if not config.ties_embeddings or reader.platform == "cpu":  # there a transposed copy is worth its memory
         module = "model.embed_tokens" if config.ties_embeddings else "lm_head"
-        lm_head = reader.linear({module: config.vocab_size}, config.hidden_size)
+        lm_head = reader.linear({module: reader.split(config.vocab_size)}, config.hidden_size)
     weights = LlamaWeights(
         embedding=reader.embedding("model.embed_tokens", config.vocab_size, config.hidden_size),
         blocks=tuple(read_block(reader, config, f"model.layers.{i}") for i in range(len(config.windows))),
         final_norm=reader.weight("model.norm", config.hidden_size),
         lm_head=lm_head,
     )
-    unread = reader.tensors.unread if reader.tensors else ()
     mtp_layers = tuple(f"model.layers.{len(config.windows) + i}." for i in range(config.num_mtp_layers))
     in_layers = (
-        name for name in unread if name.startswith("model.layers.") and not name.startswith(mtp_layers)
+        name for name in reader.unread if name.startswith("model.layers.") and not name.startswith(mtp_layers)
     )
     if unused := sorted(name for name in in_layers if "rotary_emb" not in name):
         raise ValueError(f"The checkpoint holds {unused[0]}, which its config.json does not account for.")

@@ -31,6 +31,7 @@ class DraftSampler:
     num_speculative_tokens: int
     method: str = "coupled"
     implementation: str | None = None
+    mesh: jax.sharding.Mesh | None = None  # each of its chips makes the same draw, from whole rows
 
     def roll_out(
         self,
@@ -51,11 +52,16 @@ class DraftSampler:
             None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
         )
 
+        draw: Callable[..., Drafts] = DraftSampler._draw
+        if self.mesh is not None:  # the compiler cannot place a kernel on a mesh by itself
+            whole = jax.sharding.PartitionSpec()
+            draw = jax.shard_map(draw, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
+
         def add_draft(
             index: jax.Array, carry: tuple[Drafts, jax.Array, State]
         ) -> tuple[Drafts, jax.Array, State]:
             drafts, logits, state = carry
-            drafts = self._draw(logits, drafts, index, num_drafts)
+            drafts = draw(self, logits, drafts, index, num_drafts)
             if width == 1:
                 return drafts, logits, state
             fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
@@ -90,3 +96,10 @@ class DraftSampler:
         is_wanted = (index < num_drafts) & ((index == 0) | (drafts.token_ids[:, index - 1] >= 0))
         token_ids = jnp.where(is_wanted, jnp.maximum(token_ids, -1), -1)
         return drafts._replace(token_ids=drafts.token_ids.at[:, index].set(token_ids))
+
+
+jax.tree_util.register_dataclass(
+    DraftSampler,
+    data_fields=["meta", "positions"],
+    meta_fields=["num_speculative_tokens", "method", "implementation", "mesh"],
+)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tpu_spec.models import checkpoint, head_checkpoint
 from tpu_spec.models.head import HeadConfig, HeadWeights, first_state, head_logits, run_head
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import attention_for
+from tpu_spec.models.layers import Linear, attention_for
 from tpu_spec.models.weights import WeightReader
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
@@ -25,10 +25,17 @@ class EagleSpeculator(Proposer):
             stands for the last one's output, before the final norm.
     """
 
-    def __init__(self, config: HeadConfig, weights: HeadWeights, *, platform: str) -> None:
+    def __init__(
+        self,
+        config: HeadConfig,
+        weights: HeadWeights,
+        *,
+        platform: str,
+        mesh: jax.sharding.Mesh | None = None,
+    ) -> None:
         self.params, self.method, self.aux_layers = weights, config.method, config.aux_layers
-        self._config = config
-        self._attention = attention_for(config.block, weights.fc.weight.dtype, platform)
+        self._config, self._mesh = config, mesh
+        self._attention = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
 
     @classmethod
     def from_pretrained(
@@ -62,7 +69,9 @@ class EagleSpeculator(Proposer):
         head_config, weights = read(
             WeightReader(checkpoint.Tensors(folder), dtype, platform),
             settings,
-            head_checkpoint.HeadTarget(embedding, lm_head, num_target_layers),
+            head_checkpoint.HeadTarget(
+                embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers
+            ),
         )
         if method not in (None, head_config.method):
             raise ValueError(f"{method=}, but {os.fspath(name)!r} is an {head_config.method} head.")
@@ -94,9 +103,9 @@ class EagleSpeculator(Proposer):
             output, state, cache = run_head(
                 config, params, self._attention, carry[1], draft[:, None], carry[0], batch
             )
-            return head_logits(config, params, output[:, 0]), (state, cache)
+            return head_logits(config, params, output[:, 0], self._mesh), (state, cache)
 
-        logits = head_logits(config, params, output[last])
+        logits = head_logits(config, params, output[last], self._mesh)
         drafts, (_, cache) = sampler.roll_out(
             logits, (state[last][:, None], cache), extend, step.room_for_drafts
         )

@@ -1,6 +1,7 @@
 """An engine's options. All of them are fixed when its programs are compiled."""
 
 import dataclasses
+import os
 import warnings
 from typing import Self
 
@@ -39,6 +40,7 @@ class EngineConfig:
     logprobs_mode: str = "raw"
     implementation: str | None = None
     capacities: Capacities | None = None
+    cache_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name, low in _LOWEST.items():
@@ -49,6 +51,8 @@ class EngineConfig:
         arguments.check_logprobs_mode(self.logprobs_mode)
         if not isinstance(self.capacities, Capacities | None):
             raise ValueError(f"capacities must be a Capacities, not {self.capacities!r}.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise ValueError(f"cache_dir must be a folder's path, not {self.cache_dir!r}.")
         backends.resolve(self.implementation)
 
     def for_context(self, context_length: int) -> Self:

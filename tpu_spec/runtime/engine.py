@@ -3,23 +3,27 @@
 import numbers
 import queue
 import random
+import secrets
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import tqdm
+import numpy as np
 
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.interface import Model
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.proposers import Proposer
+from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.config import EngineConfig
+from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import Name, load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
+from tpu_spec.runtime.precompile import CompiledProgram, compile_each
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
@@ -48,7 +52,12 @@ class Engine:
         self.eos_token_ids = tuple(token for token in eos_token_ids if 0 <= token < model.vocab_size)
         self._model, self._config = model, config
         self._runner = Runner(FusedStep(model, proposer, config))
-        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, random.Random())
+        entropy = np.frombuffer(secrets.token_bytes(32), np.int32)
+        if model.mesh is not None and model.mesh.is_multi_process:
+            entropy = from_first_host(entropy)
+        self._intake = Intake(
+            self._runner.step, tokenizer, self.eos_token_ids, random.Random(entropy.tobytes())
+        )
         self._scheduler = Scheduler(self._runner)
         self._is_streaming = False
         # One guards who may join the queue, and the other the device. Neither waits for the other.
@@ -66,6 +75,7 @@ class Engine:
         dtype: Any = None,
         max_num_seqs: int = 8,
         max_model_len: int = 2048,
+        tensor_parallel_size: int = 1,
         **options: Any,
     ) -> Self:
         """Loads a Llama-family model.
@@ -80,6 +90,7 @@ class Engine:
             dtype: of the weights and the cache. By default float32 on a CPU, and bfloat16 elsewhere.
             max_num_seqs: how many requests run at once. The others wait.
             max_model_len: the most tokens in a prompt and its output together.
+            tensor_parallel_size: how many chips the model, the draft and the KV cache are spread over.
             **options: see docs/engine.md.
         """
         options |= {
@@ -88,8 +99,12 @@ class Engine:
             "max_num_seqs": max_num_seqs,
             "max_model_len": max_model_len,
         }
-        EngineConfig(**options)  # refuses a bad option before anything is downloaded
-        target, proposer, tokenizer, eos_token_ids = load_pretrained(model, draft, draft_config, dtype)
+        config = EngineConfig(**options)  # refuses a bad option before anything is downloaded
+        mesh = tensor_parallel_mesh(tensor_parallel_size, config.implementation)
+        with compile_cache.using(config.cache_dir):  # for the rows of the LM head that a draft head shares
+            target, proposer, tokenizer, eos_token_ids = load_pretrained(
+                model, draft, draft_config, dtype, mesh=mesh
+            )
         return cls(target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, **options)
 
     @property
@@ -104,14 +119,10 @@ class Engine:
     def max_num_seqs(self) -> int:
         return self._config.max_num_seqs
 
-    def precompile(self, *, progress: bool = False) -> None:
-        """Compiles every program, so that no request ever waits for the compiler."""
-        names = tqdm.tqdm(
-            self._runner.programs.names, "Compiling", unit="program", leave=False, disable=not progress
-        )
-        for name in names:
-            names.set_postfix_str(name)
-            self._runner.compile(name)
+    def precompile(self, *, progress: bool = False) -> list[CompiledProgram]:
+        """Compiles every program, so that no request ever waits for the compiler, and says what each took."""
+        with compile_cache.using(self._config.cache_dir):
+            return compile_each(self._runner.programs.names, self._runner.compile, progress=progress)
 
     def generate(
         self,

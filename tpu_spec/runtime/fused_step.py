@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, is_stop_token, settings_of
+from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
@@ -205,6 +206,8 @@ class FusedStep:
             implementation=self.config.implementation,
             cu_num_logits=jnp.arange(num_reqs + 1) * width,
             in_prefill=~emits,
+            mesh=self.target.mesh,
+            vocab_axis=None if self.target.mesh is None else parallel.AXIS,
         )
 
     def _finish(
@@ -257,6 +260,7 @@ class FusedStep:
             num_speculative_tokens=self.num_drafts,
             method=self.config.method,
             implementation=self.config.implementation,
+            mesh=self.target.mesh,
         )
         drafts, proposer_cache = self.proposer.propose(weights.proposer, state.proposer_cache, step, sampler)
         is_usable = (drafts.token_ids >= 0) & (drafts.token_ids < self.target.vocab_size)

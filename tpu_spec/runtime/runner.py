@@ -10,8 +10,10 @@ from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
+from tpu_spec.models.parallel import put_copies
+from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
-from tpu_spec.runtime.programs import Programs
+from tpu_spec.runtime.programs import Programs, mesh_sharding
 
 
 class Runner:
@@ -20,7 +22,7 @@ class Runner:
         self.programs = Programs(step)
         self.num_late_compiles = 0  # of programs that a request had to wait for
         self._config = step.config
-        self._weights = jax.device_put(self.programs.weights)
+        self._weights = [x if mesh_sharding(x) else self._put(x) for x in self.programs.weights]
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._state: State | None = None
         self._latest_inputs: dict[Any, tuple[np.ndarray, jax.Array]] = {}
@@ -89,8 +91,11 @@ class Runner:
         )
 
     def _executable(self, name: str) -> jax.stages.Compiled:
-        self.num_late_compiles += name not in self._executables
-        return self.compile(name)
+        if name not in self._executables:
+            self.num_late_compiles += 1
+            with compile_cache.using(self._config.cache_dir):
+                self.compile(name)
+        return self._executables[name]
 
     def _call(self, name: str, *inputs: Any) -> Report:
         self._state, report = self._executable(name)(self._weights, self._take_state(), *inputs)
@@ -124,7 +129,7 @@ class Runner:
         return self._latest_inputs[key][1]
 
     def _put(self, values: np.ndarray) -> jax.Array:
-        return jax.device_put(values)
+        return put_copies(values, self.step.target.mesh)
 
 
 def _pad_rows(rows: np.ndarray, count: int, value: int) -> np.ndarray:

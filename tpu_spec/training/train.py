@@ -12,7 +12,7 @@ import numpy as np
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.layers import Linear, lm_head_of
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.tokenizer import find_tokenizer, read_eos_token_ids
 from tpu_spec.runtime.engine import Engine
@@ -72,11 +72,7 @@ def train_head(
     # The commonest tokens. Among equals, a lower id is the commoner in the tokenizer's own training.
     counts = np.bincount(np.concatenate(conversations), minlength=target.vocab_size)
     target_ids = np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
-    lm_head = Linear(
-        (weights.lm_head.weight if weights.lm_head else weights.embedding.T)[:, target_ids].astype(
-            jnp.float32
-        )
-    )
+    lm_head = Linear(lm_head_of(weights).weight[:, target_ids].astype(jnp.float32))
     progress = work_folder / f"head-{num_steps}-steps-{len(target_ids)}-tokens.npz"
     head = fit_head(
         config, weights, lm_head, conversations, states, num_steps=num_steps, seed=seed, checkpoint=progress

@@ -1,0 +1,63 @@
+"""test_parallel.py runs this in a process with four CPU devices."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.engine import tiny
+from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
+from tests.engine.test_models import chunked_logits
+from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.runtime.devices import tensor_parallel_mesh
+from tpu_spec.runtime.loading import load_pretrained
+
+ODD = {"vocab_size": 301, "intermediate_size": 50}
+
+
+@pytest.mark.parametrize(
+    ("chips", "overrides"),
+    [
+        (2, {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, **ODD}),
+        (4, {"num_attention_heads": 6, "attention_bias": True, "mlp_bias": True, **ODD}),
+        (3, {"model_type": "qwen3"}),
+    ],
+)
+def test_sizes_that_do_not_divide_give_the_same_logits(tmp_path, chips, overrides):
+    expected = chunked_logits(tiny.write_model(tmp_path, **overrides))
+    actual = chunked_logits(tmp_path, mesh=tensor_parallel_mesh(chips, None))
+    np.testing.assert_allclose(actual[..., : expected.shape[-1]], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["sharing", "mtp", "model"])
+def test_each_kind_of_draft_gives_the_same_drafts(tmp_path, target, kind):
+    if kind == "sharing":
+        model, draft = target, tiny.save(tmp_path, *LAYOUTS["speculators, sharing"][2:])
+    elif kind == "mtp":
+        model, draft = tiny.save(tmp_path, *mtp_model("mimo", **ODD)), "mtp"
+    else:
+        model, draft = target, tiny.write_model(tmp_path, 1, vocab_size=299)
+    expected = propose_once(model, draft)
+    drafts, logits = propose_once(model, draft, mesh=tensor_parallel_mesh(3, None))
+    assert drafts == expected[0]
+    np.testing.assert_allclose(logits, expected[1], atol=1e-4)
+
+
+def test_no_chip_holds_and_no_read_fetches_a_whole_matrix(target, head, monkeypatch):
+    shares, read = {}, Tensors.read
+
+    def spy(self, name, shape, *arguments, **options):
+        part = read(self, name, shape, *arguments, **options)
+        shares[name] = part.size / np.prod(shape) if len(shape) == 2 else 0
+        return part
+
+    monkeypatch.setattr(Tensors, "read", spy)
+    model, proposer, *_ = load_pretrained(target, head, None, "bfloat16", mesh=tensor_parallel_mesh(2, None))
+    assert {name for name, share in shares.items() if share > 0.5} == {"fc.weight"}
+    spread = [
+        model.params,
+        proposer.params._replace(fc=None),
+        model.cache_shape(4, 4),
+        proposer.cache_shape(4, 4),
+    ]
+    for array in jax.tree.leaves(spread):
+        assert array.ndim == 1 or 2 * np.prod(array.sharding.shard_shape(array.shape)) == array.size

@@ -1,0 +1,17 @@
+"""For the tests that need a process of their own."""
+
+import os
+
+# Tiny models spend their time in LLVM, not in the code that it makes. XLA's own passes all still run.
+QUICK_CODEGEN = {
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+def environment(num_devices=1):
+    """Such a process runs few steps, so it is not worth optimising at all."""
+    options = QUICK_CODEGEN | {"xla_backend_optimization_level": 0}
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in options.items())
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(num_devices), "XLA_FLAGS": flags}
