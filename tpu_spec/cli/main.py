@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_spec.cli import bench, generate, precompile, train_draft
+from tpu_spec.cli import bench, check, generate, precompile, train_draft
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, precompile, bench, train_draft):
+    for command in (generate, precompile, check, bench, train_draft):
         command.register(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -23,8 +23,7 @@ def describe_chips(topology: str) -> list[Any]:
         raise ValueError('Compiling for a TPU needs libtpu. Install it with: pip install "jax[tpu]"')
     for name, value in _NO_TPU_HERE.items():
         os.environ.setdefault(name, value)
-    if not jax.config.values["jax_platforms"]:
-        jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cpu")  # on a TPU VM too, whose chips may be of another kind
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices)
     except (RuntimeError, ValueError) as error:
