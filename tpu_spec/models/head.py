@@ -115,7 +115,7 @@ def run_head(
 
 
 def head_logits(
-    config: HeadConfig, weights: HeadWeights, output: jax.Array, mesh: jax.sharding.Mesh | None
+    config: HeadConfig, weights: HeadWeights, output: jax.Array, mesh: jax.sharding.Mesh | None = None
 ) -> jax.Array:  # [N, H] -> f32[N, V]
     """Returns logits in the target's ids, with -inf outside the draft vocabulary."""
     logits = gathered(lm_head_of(weights)(output), mesh).astype(jnp.float32) * config.logit_scale
