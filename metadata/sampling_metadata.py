@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -136,18 +136,20 @@ class TPUSupportedSamplingMetadata:
 
         Tokens on a torch accelerator take the metadata there, so that they never visit the host.
         """
+        if device_of(self) is None and not (tensors.is_tensor(token_ids) and token_ids.device.type != "cpu"):
+            return self._appended(as_integers("token_ids", token_ids), None)
+        return tensors.call_uncompiled(self._advance_tensors, token_ids)
+
+    def _advance_tensors(self, token_ids: Any) -> Self:
         device = device_of(self)
         if tensors.is_tensor(token_ids) and token_ids.device.type != "cpu" and token_ids.device != device:
-            return self._moved(token_ids.device).advance(token_ids)
-        if device is None:
-            token_ids, run = as_integers("token_ids", token_ids), None
-        else:
-            token_ids, run = (
-                tensors.to_device("token_ids", token_ids, device),
-                torch_devices.runner_for(device),
-            )
-            if token_ids.is_floating_point():
-                raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
+            return self._moved(token_ids.device)._advance_tensors(token_ids)
+        token_ids = tensors.to_device("token_ids", token_ids, device)
+        if "int" not in str(token_ids.dtype):
+            raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
+        return self._appended(token_ids, torch_devices.runner_for(device))
+
+    def _appended(self, token_ids: Any, run: Callable[..., Any] | None) -> Self:
         if token_ids.ndim not in (1, 2) or token_ids.shape[0] != self.padded_num_reqs:
             rows = self.padded_num_reqs
             raise ValueError(f"token_ids.shape={tuple(token_ids.shape)} must be ({rows},) or ({rows}, n).")

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,13 @@ def is_torch_device(device: Any) -> bool:
 def _is_torch_instance(value: Any, class_name: str) -> bool:
     cls = getattr(sys.modules.get("torch"), class_name, None)
     return isinstance(cls, type) and isinstance(value, cls)
+
+
+def call_uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that `torch.compile` must not look into, as it cannot follow JAX."""
+    if "torch._dynamo" in sys.modules:
+        function = sys.modules["torch"].compiler.disable(function)
+    return function(*args, **kwargs)
 
 
 def parse_device(name: str, device: Any) -> Any:

@@ -19,6 +19,13 @@ from tpu_spec.metadata import tensors
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
+MASKS = np.stack([harness.bitmask(range(row % 3, VOCAB)) for row in range(ROWS)])
+
+
+def in_jax(arrays):
+    """Commits arrays to the CPU, as DLPack does, so that both sides of a comparison share one compile."""
+    return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
+
 
 @pytest.fixture(params=["cpu", "xla"])
 def device(request):
@@ -48,19 +55,21 @@ def random_logits(*leading):
 
 def test_sample_and_advance_give_what_they_give_in_jax(device):
     logits, positions = random_logits(ROWS), np.arange(ROWS)
-    masks = np.stack([harness.bitmask(range(row % 3, VOCAB)) for row in range(ROWS)])
     # A model's logits need a gradient and are a slice, and its positions are int64.
     wide = torch.tensor(np.stack([logits, logits], axis=1).astype(np.float32), requires_grad=True)
     wide = wide.bfloat16().to(device)
     expected_meta, meta = (harness.metadata(requests(1), device=place) for place in (None, device))
     for stream in (0, 1, 2**32 - 1):
-        expected = sample(logits, expected_meta, positions, grammar_bitmask=masks, stream=stream)
+        options = {"grammar_bitmask": MASKS, "stream": np.full(ROWS, stream).astype(np.int32)}
+        expected = sample(*in_jax((logits, expected_meta, positions)), **in_jax(options))
         out = sample(
-            wide[:, 1], meta, torch.tensor(positions).to(device), grammar_bitmask=masks, stream=stream
+            wide[:, 1], meta, torch.tensor(positions).to(device), grammar_bitmask=MASKS, stream=stream
         )
         expected_meta, meta = expected_meta.advance(expected.token_ids), meta.advance(out.token_ids)
         assert_same((out, meta), (expected, expected_meta), device)
-    assert_same(processed_logits(wide[:, 0], meta), processed_logits(logits, expected_meta), device)
+    assert_same(
+        processed_logits(wide[:, 0], meta), processed_logits(*in_jax((logits, expected_meta))), device
+    )
 
 
 def test_flat_rows_are_gathered_and_verified_as_in_jax(device):
@@ -69,20 +78,22 @@ def test_flat_rows_are_gathered_and_verified_as_in_jax(device):
     flat = (rng.integers(0, VOCAB, 20), np.arange(20) + 5, np.arange(20), cu_num_logits, [0, 99] + [0] * 6)
     logits, draft_logits = random_logits(20), random_logits(ROWS, DRAFTS)
 
-    def run(place):
+    def run(place, others):
         drafts = gather_drafts(place(flat[0]), *flat[1:], num_speculative_tokens=DRAFTS)
         return drafts, verify(
             place(logits),
             drafts.draft_token_ids,
-            harness.metadata(requests(2)),  # JAX metadata is taken along
+            others(harness.metadata(requests(2))),
             drafts.positions,
             draft_logits=place(draft_logits),
             method="rejection",
-            cu_num_logits=cu_num_logits,
+            cu_num_logits=others(cu_num_logits),
             in_prefill=drafts.in_prefill,
         )
 
-    assert_same(run(lambda array: tensors.from_numpy(array, device)), run(np.asarray), device)
+    # JAX metadata and NumPy arrays are taken along to the tensors' device.
+    result = run(lambda array: tensors.from_numpy(array, device), others=lambda arrays: arrays)
+    assert_same(result, run(in_jax, others=in_jax), device)
 
 
 def test_an_input_batch_gives_tensors_and_a_greedy_one_the_same_ones(device):
@@ -129,10 +140,31 @@ def test_copying_changes_one_batch_and_no_other(like_cuda, monkeypatch):
 
 def test_the_logits_decide_the_kind_of_result():
     logits, meta = random_logits(ROWS), harness.metadata([SamplingParams(seed=1)], device="cpu")
-    out = sample(logits, meta, torch.arange(ROWS))
+    options = {"grammar_bitmask": torch.tensor(MASKS), "stream": torch.zeros(ROWS, dtype=torch.int64)}
+    out = sample(in_jax(logits), meta, torch.arange(ROWS), **options)
     assert isinstance(out.token_ids, jax.Array)
     as_tensor = tensors.from_numpy(logits, "cpu")
-    assert_same(sample(logits=as_tensor, meta=meta, positions=range(ROWS)), out, as_tensor.device)
+    assert_same(sample(logits=as_tensor, meta=meta, positions=range(ROWS), **options), out, as_tensor.device)
+
+
+def test_torch_compile_goes_around_the_calls():
+    def step(logits, meta):
+        token_ids = sample(logits * 2, meta, torch.arange(ROWS), grammar_bitmask=MASKS).token_ids
+        return token_ids + 1, meta.advance(token_ids)
+
+    logits = tensors.from_numpy(random_logits(ROWS), "cpu")
+    meta = harness.metadata(requests(4), device="cpu")
+    assert_same(
+        torch.compile(step, backend="eager")(logits, meta),
+        jax.tree.map(np.asarray, step(logits, meta)),
+        logits.device,
+    )
+
+
+@pytest.mark.parametrize("token_ids", [[0.5] * ROWS, [True] * ROWS, [1, 2]])
+def test_bad_tokens_do_not_advance_the_history(device, token_ids):
+    with pytest.raises(ValueError, match="token_ids"):
+        harness.metadata([], device=device).advance(torch.tensor(token_ids))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The plug-in inside tpu-inference's real runner. test_vllm.py runs this file in a process of its own."""
 
+# ruff: noqa: E402
+
 import dataclasses
 import os
 from types import SimpleNamespace
@@ -17,8 +19,8 @@ from tpu_spec.integrations.vllm import register
 from tpu_spec.runtime.compile_counter import record_compiles
 
 fake_vllm.install()
-from tpu_inference.platforms.tpu_platform import TpuPlatform  # noqa: E402
-from tpu_inference.runner import compilation_manager  # noqa: E402  it binds the stock names first
+from tpu_inference.platforms.tpu_platform import TpuPlatform
+from tpu_inference.runner import compilation_manager  # it binds the stock names first
 
 # The stock check needs a whole vLLM configuration.
 TpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
@@ -27,9 +29,19 @@ with mock.patch.dict(os.environ, TPU_SPEC_VLLM="1"):
     register()
 CLAIMED_A_DEVICE = xla_bridge.backends_are_initialized()
 
-from tpu_inference.runner import tpu_runner  # noqa: E402
+from tpu_inference.runner import tpu_runner
 
-from tests.integrations.vllm_runner import DRAFTS, LOOP_STEPS, MESH, ROWS, TABLE, VOCAB, Runner, put  # noqa: E402
+from tests.integrations.vllm_runner import (
+    DRAFT_ROWS,
+    DRAFTS,
+    LOOP_STEPS,
+    MESH,
+    ROWS,
+    TABLE,
+    VOCAB,
+    Runner,
+    put,
+)
 
 # What the runner compiles around the sampler, and these tests do not warm up.
 RUNNERS_OWN_PROGRAMS = {
@@ -164,6 +176,16 @@ def test_a_request_with_no_token_left_ends_and_the_others_go_on(expected, specul
     other = runner.add("other", REQUESTS["seed"], PROMPT)
     runner.step({"stuck": [4, 4]} if speculates else None)
     assert (stuck, other) == ([60], expected["seed"].text[:1])
+
+
+def test_a_bonus_token_that_did_not_come_from_sample_stands():
+    runner = Runner(speculates=True)
+    runner.add("a", Params(temperature=0))
+    logits, slots = np.tile(TABLE[1], (DRAFT_ROWS, 1)), np.arange(ROWS, dtype=np.int32)
+    drafts, counts = np.full(DRAFT_ROWS, TABLE[1].argmax(), np.int32), 2 * (slots == 0).astype(np.int32)
+    output = runner.rejection_sampler(drafts, counts, None, logits, slots + 50, runner.metadata())
+    parsed = runner.rejection_sampler.parse_output(output, VOCAB, counts, 1, DRAFT_ROWS, 2, {0: [0], 1: []})
+    assert parsed == [[drafts[0], drafts[0], 50]]
 
 
 def test_what_the_front_end_cannot_foresee_makes_room_for_itself():

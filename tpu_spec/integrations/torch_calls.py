@@ -37,7 +37,7 @@ def accepting_tensors(function: Callable[P, Result]) -> Callable[P, Result]:
     def call(*args: P.args, **kwargs: P.kwargs) -> Result:
         if "torch" not in sys.modules or not any(map(_holds_tensors, (*args, *kwargs.values()))):
             return function(*args, **kwargs)
-        return with_tensors(*args, **kwargs)
+        return tensors.call_uncompiled(with_tensors, *args, **kwargs)
 
     call.__module__ = "tpu_spec"  # where pickle and help() find it
     return call

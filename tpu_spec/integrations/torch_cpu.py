@@ -13,7 +13,6 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     def share(leaf: Any) -> Any:
         return tensors.to_jax("A tensor", leaf) if tensors.is_tensor(leaf) else leaf
 
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        results = function(**jax.tree.map(share, arguments))
+    results = function(**jax.tree.map(share, arguments))
     # The caller may overwrite the inputs as soon as this returns.
     return jax.tree.map(torch.from_dlpack, jax.block_until_ready(results))

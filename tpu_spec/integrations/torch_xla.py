@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,24 @@ from tpu_spec.metadata import tensors
 _HOST_CALLING_IMPLEMENTATIONS = ("reference", "triton")
 
 
+class _Described(NamedTuple):
+    """A tensor, as far as the computation depends on it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def for_jax(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jnp.dtype(str(self.dtype).removeprefix("torch.")))
+
+
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     platform = torch_xla.runtime.device_type().lower()
     if "implementation" in arguments:
         arguments = arguments | {"implementation": _back_end(arguments["implementation"], platform)}
     leaves, structure = jax.tree.flatten(arguments)
-    described = tuple(_shape_of(leaf) if tensors.is_tensor(leaf) else leaf for leaf in leaves)
+    described = tuple(
+        _Described(tuple(leaf.shape), leaf.dtype) if tensors.is_tensor(leaf) else leaf for leaf in leaves
+    )
     computation, result_structure = _lower(function, structure, described, platform)
     inputs = [leaf for leaf in leaves if tensors.is_tensor(leaf)]
     results = torch_xla._XLAC._xla_user_computation(f"xla::tpu_spec_{function.__name__}", inputs, computation)
@@ -43,10 +55,6 @@ def _leave_the_tpu_to_torch() -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
-def _shape_of(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(tuple(tensor.shape), jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
-
-
 @functools.lru_cache(maxsize=1024)
 def _lower(
     function: Callable[..., Any], structure: Any, described: tuple[Any, ...], platform: str
@@ -55,12 +63,12 @@ def _lower(
 
     def of_arrays(*arrays: jax.Array) -> Any:
         supply = iter(arrays)
-        leaves = [next(supply) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in described]
+        leaves = [next(supply) if isinstance(leaf, _Described) else leaf for leaf in described]
         return function(**jax.tree.unflatten(structure, leaves))
 
     if platform == "tpu":
         _leave_the_tpu_to_torch()
-    shapes = [leaf for leaf in described if isinstance(leaf, jax.ShapeDtypeStruct)]
+    shapes = [leaf.for_jax() for leaf in described if isinstance(leaf, _Described)]
     lowered = jax.jit(of_arrays, keep_unused=True).trace(*shapes).lower(lowering_platforms=(platform,))
     module: Any = lowered.compiler_ir("hlo")
     computation = xla_builder.computation_from_module_proto(

@@ -18,6 +18,8 @@ from tpu_spec.integrations.vllm.batch import Drawn, Rows, SamplingMetadata, by_r
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.verification.verify import verify
 
+_NO_TOKEN = -2  # not even a placeholder
+
 
 class RejectionSampler:
     """Verifies by the coupled method, which is exact for any drafter and has no use for `draft_probs`."""
@@ -46,25 +48,25 @@ class RejectionSampler:
         if key is None and metadata.do_sampling:
             raise ValueError("key is needed unless the batch is greedy.")
         with jax.set_mesh(mesh):
-            if metadata.rows and metadata.drawn and metadata.drawn.token_ids is bonus_token_ids:
-                rows, bonus_logits, fixed_bonus = metadata.rows, metadata.drawn.logits, None
-            else:  # as in warm-up
-                rows, fixed_bonus = (
-                    metadata.rows_for_next_step(mesh, target_logits, num_reqs),
-                    bonus_token_ids,
-                )
-                bonus_logits = jnp.zeros(
-                    (num_reqs, target_logits.shape[1]), target_logits.dtype, device=by_rank(mesh)
-                )
-                sampler.as_compiled_for(
-                    mesh, bonus_logits
-                )  # `sample` is warmed up with other logits than these
-            per_rank = (draft_token_ids, num_draft_tokens, target_logits, bonus_logits, bonus_token_ids)
+            if metadata.rows and metadata.drawn and metadata.drawn.draft_token_ids is None:
+                rows, (sampled, bonus_logits, _) = metadata.rows, metadata.drawn
+            else:  # no call to `sample` came first, as in warm-up
+                rows = metadata.rows_for_next_step(mesh, target_logits, num_reqs)
+                shape, sampled = (num_reqs, target_logits.shape[1]), jnp.full(num_reqs, _NO_TOKEN, jnp.int32)
+                bonus_logits = jnp.zeros(shape, target_logits.dtype, device=by_rank(mesh))
+                sampler.as_compiled_for(mesh, bonus_logits)  # warms up what `sample` does to such logits
+            per_rank = (
+                draft_token_ids,
+                num_draft_tokens,
+                target_logits,
+                bonus_logits,
+                bonus_token_ids,
+                sampled,
+            )
             output, emitted, drafts = _verify(
                 sampler.replicated(mesh, jax.random.key(0) if key is None else key),
                 rows,
                 *jax.device_put(per_rank, by_rank(mesh)),
-                _flag(mesh, fixed_bonus is not None),
                 mesh=mesh,
                 num_drafts=_num_drafts(metadata, mesh, target_logits),
             )
@@ -98,11 +100,6 @@ def _num_drafts(metadata: SamplingMetadata, mesh: Mesh, target_logits: jax.Array
     return metadata.num_drafts or by_rank(mesh).shard_shape(target_logits.shape)[0]
 
 
-@functools.lru_cache(maxsize=16)
-def _flag(mesh: Mesh, value: bool) -> jax.Array:
-    return sampler.replicated(mesh, jnp.array(value))
-
-
 def _on_each_rank(mesh: Mesh, function: Any, *arrays: Any) -> Any:
     spec = by_rank(mesh).spec
     return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(*arrays)
@@ -117,7 +114,7 @@ def _verify(
     target_logits: jax.Array,
     bonus_logits: jax.Array,
     bonus_token_ids: jax.Array,
-    keeps_bonus: jax.Array,  # bool[]
+    sampled_token_ids: jax.Array,  # what `sample` gave for the bonus logits
     *,
     mesh: Mesh,
     num_drafts: int,
@@ -130,7 +127,9 @@ def _verify(
     slots = jnp.arange(num_drafts + 1)
     has_failed = (result.status != 0)[:, None] & (slots == result.num_sampled[:, None])
     emitted = jnp.where(has_failed, rows.fallback_token_ids[:, None], result.token_ids)
-    is_kept_bonus = keeps_bonus & (slots == counts[:, None]) & (emitted >= 0)
+    is_kept_bonus = (
+        (bonus_token_ids != sampled_token_ids)[:, None] & (slots == counts[:, None]) & (emitted >= 0)
+    )
     emitted = jnp.where(is_kept_bonus, bonus_token_ids[:, None], emitted)
     return _on_each_rank(mesh, _flatten, emitted, counts, draft_token_ids), emitted, drafts
 
