@@ -6,4 +6,5 @@ import sys
 from tpu_spec.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(["precompile", *sys.argv[1:]]))
+    sys.argv.insert(1, "precompile")
+    sys.exit(main())

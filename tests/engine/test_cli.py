@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import jax
 import pytest
@@ -14,6 +16,12 @@ from tpu_spec.cli.main import main
 from tpu_spec.cli.prompt_file import read_prompts
 from tpu_spec.runtime.outputs import RequestOutput
 
+# A background job, as these tests may be, starts with Ctrl-C ignored.
+IN_THE_FOREGROUND = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("tpu_spec", run_name="__main__")
+"""
 EVERY_FLAG = {
     "temperature": "0.8",
     "top_k": "40",
@@ -97,6 +105,41 @@ def test_a_mistake_gives_one_line(target, capsys, flags, named):
     last_line = capsys.readouterr().err.splitlines()[-1]
     assert last_line.startswith("tpu-spec: error: ")
     assert named in last_line
+
+
+def test_running_out_of_memory_gives_one_line_and_a_bug_keeps_its_traceback(target, capsys, monkeypatch):
+    def fail(*_, **__):
+        raise jax.errors.JaxRuntimeError(message)
+
+    monkeypatch.setattr(Engine, "from_pretrained", fail)
+    message = "RESOURCE_EXHAUSTED: Used 17G of 15G.\nLargest allocations:"
+    assert main(["generate", f"--model={target}", "Hi"]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("tpu-spec: error: Out of memory. Lower")
+    message = "INTERNAL: a bug"
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        main(["generate", f"--model={target}", "Hi"])
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_compiling_stops_cleanly(target):
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-c",
+            IN_THE_FOREGROUND,
+            "generate",
+            f"--model={target}",
+            "--max-model-len=99",
+            "Hi",
+        ],
+        stderr=subprocess.PIPE,
+    ) as process:
+        seen = b""
+        while b"prefill" not in seen and process.poll() is None:
+            seen += process.stderr.read1()
+        time.sleep(3)
+        process.send_signal(signal.SIGINT)
+        assert (b"Traceback" in process.stderr.read(), process.wait()) == (False, 130)
 
 
 @pytest.mark.slow

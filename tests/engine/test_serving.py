@@ -312,6 +312,7 @@ def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch
         b'{"prompt": "caf\xe9"}': "UTF-8",
         b'{"prompt": "a",': "not JSON",
         b'"a"': "object",
+        b'{"prompt": "a", "id": ' + b"[" * 700 + b"]" * 700 + b"}": "nested",
         b'{"prompt": "' + b"a" * 100 + b'"}': "max_model_len",
         b'{"prompt": "' + b"a" * 20_000 + b'"}': "limit of 5000",
     }

@@ -99,14 +99,14 @@ class Job:
 
     def _fingerprint(self, line: Line, has_failed: bool) -> str:
         try:
-            request: Any = sorted(with_defaults(line.parse(), self.defaults).items())
+            request: Any = with_defaults(line.parse(), self.defaults)
         except ValueError:
             request = line.text
         # An error names its line, and a higher limit may mend it.
-        cause = (line.number, sorted(self.engine_options.items())) if has_failed else ()
-        return hashlib.sha256(json.dumps([request, self.model, cause], default=repr).encode()).hexdigest()[
-            :16
-        ]
+        cause = (line.number, self.engine_options) if has_failed else ()
+        return hashlib.sha256(
+            json.dumps([request, self.model, cause], sort_keys=True, default=repr).encode()
+        ).hexdigest()[:16]
 
     def _answer(
         self, engine: Engine, lines: Iterator[tuple[int, Line]]

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 MAX_LINE_CHARS = 8 << 20
+_MAX_DEPTH = 100  # Python could read somewhat deeper values than it can write back
+_TOO_DEEP = f"It is nested more than {_MAX_DEPTH} levels deep."
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of bytes that are not UTF-8
 
 
@@ -28,7 +30,9 @@ class Line(NamedTuple):
         except json.JSONDecodeError as error:
             raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}).") from None
         except RecursionError:
-            raise ValueError("It is nested too deeply.") from None
+            raise ValueError(_TOO_DEEP) from None
+        if _depth(record) > _MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
         if not isinstance(record, dict):
             raise ValueError('It must be one JSON object, such as {"prompt": "Hello"}.')
         return record
@@ -56,6 +60,13 @@ def _split(file: TextIO) -> Iterator[Line]:
 
 def to_json(value: Any) -> str:
     return json.dumps(_without_infinities(value))
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while nested := [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)]:
+        depth, level = depth + 1, [item for items in nested for item in items]
+    return depth
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,33 +2,68 @@
 
 import argparse
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_spec.cli import bench, check, generate, precompile, train_draft
-
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, precompile, check, bench, train_draft):
-        command.register(commands)
-    arguments = parser.parse_args(argv)
+    """Without `argv`, the process is the command's own."""
+    if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _stop_at_once)
     try:
+        arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return arguments.run(arguments)
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
-        print(f"tpu-spec: error: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        print("tpu-spec: error:", *message.split(), file=sys.stderr)
+        return 1
+
+
+def _stop_at_once(*_: Any) -> None:
+    """An exception could be lost in one of JAX's callbacks, and Python crashes if it exits during a compile.
+
+    Nothing needs tidying: results are flushed as they come, and every long job can resume after a kill.
+    """
+    os.write(2, b"\n")
+    os._exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # These take a while to import, and Ctrl-C should be clean then too.
+    from tpu_spec.cli import bench, check, generate, precompile, train_draft
+
+    parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (generate, precompile, check, bench, train_draft):
+        command.register(commands)
+    return parser
+
+
+def _explain(error: Exception) -> str | None:
+    """Returns None for a fault in the program, whose traceback is wanted in a bug report."""
+    first_line = str(error).partition("\n")[0]
+    if isinstance(error, MemoryError) or first_line.startswith("RESOURCE_EXHAUSTED"):
+        return (
+            "Out of memory. Lower --max-model-len, --max-num-seqs or --num-blocks, or use --dtype bfloat16"
+            f" or more chips. ({first_line})"
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path."
+    if isinstance(error, ValueError | OSError) or first_line.startswith("Unable to initialize backend"):
+        return str(error)
+    return None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

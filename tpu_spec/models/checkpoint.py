@@ -60,7 +60,7 @@ def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
             )
         )
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and OSError
-        reason = " ".join(str(error).split()[:40])
+        reason = " ".join(str(error).partition("\n")[0].split()[:30])
         raise ValueError(
             f"{os.fspath(name)!r} is no folder and could not be downloaded. Check the name and the network,"
             f" and log in if the model is gated. ({type(error).__name__}: {reason})"

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.programs import NAME_PREFIX
 
 
@@ -50,15 +51,21 @@ def _using_local(folder: Path) -> Iterator[None]:
         with _settings(None, is_writable=False):
             yield
         return
-    try:
-        with _settings(str(folder) if os.path.isdir(folder) else None, is_writable=is_writable):
-            yield
-    finally:
-        added = _entries(folder) - before
-        for entry in added:
+    sealed: set[Path] = set()
+
+    def seal(*_: Any) -> None:
+        """After each compile, so that a run that is killed keeps what it has done."""
+        for entry in _entries(folder) - before - sealed:
             with contextlib.suppress(OSError):  # a full disk: JAX has warned, and the entry goes next time
                 _checksum_file(entry).write_bytes(_checksum(entry))
-    if {*map(_program_of, added)} & {*map(_program_of, before)}:
+                sealed.add(entry)
+
+    with (
+        _settings(str(folder) if os.path.isdir(folder) else None, is_writable=is_writable),
+        record_compiles(seal),
+    ):
+        yield
+    if {*map(_program_of, sealed)} & {*map(_program_of, before)}:
         warnings.warn(
             f"The compilation cache in {folder} was filled for another model, options or version,"
             " so this one was compiled and added.",
