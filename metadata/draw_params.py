@@ -12,7 +12,9 @@ from tpu_spec.metadata.params import FLOAT32_TINY
 
 # A mass that equals top_p as written (0.3 of ten equal tokens) must not count as below it just because
 # float32 rounded top_p up. Two units in the last place cover that and the product's own rounding.
-_TOP_P_ROUNDING = 1 - 2.0**-22
+TOP_P_ROUNDING = 1 - 2.0**-22
+# Up to here float32 holds logit / T to 1e-4. Beyond it, `processed_logits` subtracts the row's maximum first.
+LARGEST_UNSHIFTED = 2.0**10
 
 
 class Status(enum.IntEnum):
@@ -47,7 +49,7 @@ class DrawParams(NamedTuple):
         return cls(
             scale=jnp.where(is_random, jnp.maximum(1 / settings.temperature, FLOAT32_TINY), 0.0),
             min_score=jnp.minimum(jnp.log(settings.min_p), 0.0),
-            top_p=jnp.where(is_random & (settings.top_p < 1), settings.top_p * _TOP_P_ROUNDING, 1.0),
+            top_p=jnp.where(is_random & (settings.top_p < 1), settings.top_p * TOP_P_ROUNDING, 1.0),
             top_k=jnp.where(is_random & (settings.top_k < vocab_size), jnp.maximum(settings.top_k, 0), 0),
             key_left=key[0],
             key_right=key[1],

@@ -297,6 +297,10 @@ def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
     return layout.unpack_settings(meta._packed)
 
 
+def packed_of(meta: TPUSupportedSamplingMetadata) -> jax.Array:  # i32[B, columns]
+    return meta._packed
+
+
 def tables_of(meta: TPUSupportedSamplingMetadata) -> Tables:
     return meta._tables
 

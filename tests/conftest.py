@@ -45,9 +45,24 @@ def _release_executables():
 def implementation(request):
     """Every back end. Off their own chips, Pallas and Triton run interpreted."""
     if request.param == "triton":
-        pytest.importorskip("triton")
-        pytest.importorskip("torch")
+        request.getfixturevalue("triton")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def triton():
+    """Triton's interpreter patches the language anew in every call of a function. Once is enough."""
+    pytest.importorskip("torch")
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    call, patched_modules = interpreter.InterpretedFunction.__call__, set()
+
+    def call_quickly(function, *args, **kwargs):
+        if function.fn.__module__ in patched_modules:
+            return function.rewrite()(*args, **kwargs)
+        patched_modules.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_quickly
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ SPAN = LANES * GROUP_SIZE
 MINIMUM_TAG = 1 << 30
 HOLDER_TAG = 1 << 31
 GOLDEN = 0x9E3779B9
+PRIVATE_LOW, PRIVATE_HIGH = 0x6A09E667, 0xBB67AE85
 # Below this, four terms of a series give -log(1 - u) to float32 precision.
 SERIES_LIMIT = 2.0**-5
 LARGEST_UNIFORM = 1 - 2.0**-24
@@ -117,7 +118,7 @@ def row_gumbel(key: Key, vocab_size: int) -> jax.Array:  # key: u32[R, 1] each -
 
 def private_key(seed_low: jax.Array, seed_high: jax.Array, stream: jax.Array, position: jax.Array) -> Key:
     """Returns a key that no `stream` of this seed can give, for noise that a drafter must not share."""
-    return row_key(seed_low ^ np.uint32(0x6A09E667), seed_high ^ np.uint32(0xBB67AE85), stream, position)
+    return row_key(seed_low ^ np.uint32(PRIVATE_LOW), seed_high ^ np.uint32(PRIVATE_HIGH), stream, position)
 
 
 def row_uniform(key: Key) -> jax.Array:  # u32[R] each -> f32[R]

@@ -13,6 +13,7 @@ from typing import Any
 # By name, because each needs packages that the others do not.
 _MODULES = {
     "cpu": "tpu_spec.integrations.torch_cpu",
+    "cuda": "tpu_spec.integrations.torch_cuda",
     "xla": "tpu_spec.integrations.torch_xla",
 }
 

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from jax import lax
 
 from tpu_spec.metadata.draw_params import DrawParams
@@ -66,6 +67,13 @@ def kernel_of_device() -> str | None:
     if platform == "gpu" and _why_no_triton() is None:
         return "triton"
     return "pallas" if platform == "tpu" else None
+
+
+def uses_triton(implementation: str | None, dtype: np.dtype, vocab_size: int) -> bool:
+    """Whether Triton is named, or is the choice on a CUDA device."""
+    if implementation is None:
+        return kernel_of_device() == "triton" and probe.passes("triton", _triton, dtype, vocab_size)
+    return resolve(implementation) is _triton
 
 
 def _fastest(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:

@@ -10,7 +10,6 @@ from jax import lax
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.sampling.row_blocks import slice_rows
 
-DEFAULT_CHUNK_BYTES = 192 << 20
 # The most copies of a row, in float32, that the compilers keep alive at once. The tests check the bound.
 _LIVE_COPIES = 8
 

@@ -49,7 +49,7 @@ def passes(name: str, kernel: Draw, dtype: np.dtype, vocab_size: int) -> bool:
 def _find_fault(kernel: Draw, dtype: np.dtype, vocab_size: int) -> str | None:
     logits, params = _known_input(dtype, vocab_size)
     rows: Iterable[Any] = zip(logits.astype(np.float64), *params, strict=True)
-    expected = [int(reference._draw_row(*row)) for row in rows]  # on the host, with no callback to go wrong
+    expected = [int(reference.draw_row(*row)) for row in rows]  # on the host, with no callback to go wrong
     try:
         logits, params = jax.device_put((logits, params), jax.local_devices()[0])
         drawn = jax.device_get(kernel(logits, params, vocab_size)).tolist()

@@ -14,7 +14,7 @@ def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:  
     def on_host(logits: jax.Array, params: DrawParams) -> np.ndarray:
         rows = np.asarray(logits)[:, :vocab_size]
         per_row = zip(rows, *map(np.asarray, params), strict=True)
-        return np.array([_draw_row(row.astype(np.float64), *fields) for row, *fields in per_row], np.int32)
+        return np.array([draw_row(row.astype(np.float64), *fields) for row, *fields in per_row], np.int32)
 
     return jax.pure_callback(on_host, jax.ShapeDtypeStruct(logits.shape[:1], np.int32), logits, params)
 
@@ -30,7 +30,7 @@ def _exponential(bits: np.ndarray) -> np.ndarray:
     return -np.log1p(-np.minimum((bits + 0.5) / 2**32, noise.LARGEST_UNIFORM))
 
 
-def _draw_row(
+def draw_row(
     logits: np.ndarray,  # f64[V]
     scale: float,
     min_score: float,

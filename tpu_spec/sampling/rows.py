@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.metadata.layout import Settings
+from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES, Settings
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.sampling import adjust, backends, chunks
 from tpu_spec.sampling.logprobs import Logprobs, compute_logprobs
@@ -24,7 +24,7 @@ class Options:
     vocab_size: int
     logprobs_mode: str
     implementation: str | None
-    max_chunk_bytes: int = chunks.DEFAULT_CHUNK_BYTES
+    max_chunk_bytes: int = DEFAULT_CHUNK_BYTES
 
 
 class Rows(NamedTuple):

@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec import noise
-from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.draw_params import LARGEST_UNSHIFTED, DrawParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.sampling import adjust, arguments, kept_set
+from tpu_spec.sampling.gpu_call import or_triton
 from tpu_spec.sampling.logprobs import Logprobs
 from tpu_spec.sampling.rows import Options, Rows, key_words
 from tpu_spec.sampling.sharded.placement import Placement, VocabAxis, all_rows, run_placed
 from tpu_spec.sampling.sharded.rows import draw_rows
-
-# Up to here float32 holds logit / T to 1e-4. Beyond it, the row's maximum is subtracted first.
-_LARGEST_UNSHIFTED = 2.0**10
 
 
 class SampleOutput(NamedTuple):
@@ -74,7 +72,12 @@ def _sample(
     options: Options,
     placement: Placement | None,
 ) -> SampleOutput:
-    on_one_chip = functools.partial(_sample_part, options=options, placement=placement)
+    def empty(num_rows: int) -> SampleOutput:
+        zeros = jnp.zeros(num_rows, jnp.int32)
+        return SampleOutput(zeros, zeros, Logprobs.empty((num_rows,), meta.capacities.max_logprobs))
+
+    in_jax = functools.partial(_sample_part, options=options, placement=placement)
+    on_one_chip = or_triton(in_jax, empty, options, placement)
     per_row = {"meta": meta, "positions": positions, "grammar_bitmask": grammar_bitmask, "stream": stream}
     return run_placed(placement, on_one_chip, {"logits": logits}, per_row, {})
 
@@ -132,5 +135,5 @@ def _processed_logits(
     scores = kept_set.kept_scores(adjusted, DrawParams.of(settings, (no_key, no_key), vocab_size))
     scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)
     quotients = adjusted / jnp.where(settings.temperature > 0, settings.temperature, 1.0)[:, None]
-    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= _LARGEST_UNSHIFTED
+    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= LARGEST_UNSHIFTED
     return jnp.where(is_precise & (scores > -jnp.inf), quotients, scores)

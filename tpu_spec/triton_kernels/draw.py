@@ -1,166 +1,148 @@
-"""The GPU draw, in two launches.
-
-The first reads every logit once, one program per span, and writes each noise group's maximum and the span's
-mass. The second, one program per row, reads those summaries and then only the groups that matter.
-"""
-
-from typing import Any
+"""A random draw from one row, by way of a short ranked list or by drawing and checking."""
 
 import triton
 import triton.language as tl
 
-from tpu_spec import noise
-from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.triton_kernels.groups import list_groups
-from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
-from tpu_spec.triton_kernels.ranking import MASS_UNIT, MINUS_INF, NO_ID, kth_largest, masses_of
-from tpu_spec.triton_kernels.shortlist import CAPACITY, draw_from_shortlist
-from tpu_spec.triton_kernels.whole_row import draw_from_whole_row, kth_logit
+from tpu_spec.triton_kernels.measure import MASS_SLACK, bound_mass_before, find_edge, last_logit, measure
+from tpu_spec.triton_kernels.noise import LANES, SPAN, gumbel
+from tpu_spec.triton_kernels.perturbed import best_before
+from tpu_spec.triton_kernels.ranking import (
+    MINUS_INF,
+    NO_ID,
+    Cut,
+    Rule,
+    fixed,
+    floating,
+    is_outside,
+    masses_of,
+    passes_min_p,
+    scores_of,
+    winner,
+)
+from tpu_spec.triton_kernels.row import Row, load_tokens
+from tpu_spec.triton_kernels.shortlist import (
+    GROUPS_FOR_A_PASS,
+    GROUPS_FOR_A_SEARCH,
+    collect,
+    load_entries,
+    logit_below_top,
+    logit_reaching,
+    put_in_order,
+)
 
-# More rows than this take several pairs of launches, which share one scratch buffer.
-_MAX_ROWS_PER_LAUNCH = 1024
-_TABLE_WIDTH = tl.constexpr(len(DrawParams._fields))
-_NAN_LOGITS = tl.constexpr(-int(Status.NAN_LOGITS))
-_NO_TOKEN_LEFT = tl.constexpr(-int(Status.NO_TOKEN_LEFT))
-
-
-def scratch_shape(num_rows: int, vocab_size: int) -> tuple[int, int]:
-    """Returns the shape of the int32 scratch buffer that `launch` needs."""
-    num_spans = triton.cdiv(vocab_size, noise.SPAN)
-    per_span = 2 * noise.LANES + 4  # maxima and listed groups; the span's maximum and mass, kept aligned
-    return min(num_rows, _MAX_ROWS_PER_LAUNCH), num_spans * per_span + CAPACITY.value
-
-
-def launch(logits: Any, table: Any, results: Any, scratch: Any, vocab_size: int) -> None:
-    """Fills `results` on the current stream. The arguments are torch tensors.
-
-    Args:
-        logits: [R, >=V], contiguous along its last axis.
-        table: i32[R, 6], from `DrawParams.table`.
-        results: i32[R]: each row's token, or minus its status.
-        scratch: int32, of `scratch_shape`.
-        vocab_size: V.
-    """
-    num_spans = -(-vocab_size // noise.SPAN)
-    if (num_rows := results.shape[0]) > _MAX_ROWS_PER_LAUNCH:
-        for first in range(0, num_rows, _MAX_ROWS_PER_LAUNCH):
-            rows = slice(first, first + _MAX_ROWS_PER_LAUNCH)
-            launch(logits[rows], table[rows], results[rows], scratch, vocab_size)
-        return
-    shared = (logits, logits.stride(0), table, scratch, scratch.stride(0), vocab_size, num_spans)
-    _summarise[(num_spans, num_rows)](*shared, num_warps=1)  # so that no reduction crosses warps
-    _select[(num_rows,)](*shared, results, 1 << (num_spans - 1).bit_length(), num_warps=8)
+_MAX_RANKED = tl.constexpr(256)
 
 
 @triton.jit
-def _load_filters(table_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:  # scale, min_score, top_p, top_k
-    fields = table_ptr + index * _TABLE_WIDTH
-    floats = fields.to(tl.pointer_type(tl.float32))
-    return tl.load(floats), tl.load(floats + 1), tl.load(floats + 2), tl.load(fields + 3)
+def note_edge(row: Row, edge: Cut, kept_mass: tl.tensor) -> None:
+    tl.store(row.scratch.notes.edge_logit, edge.logit)
+    tl.store(row.scratch.notes.edge_id, edge.id)
+    tl.store(row.scratch.notes.kept_mass, kept_mass)
 
 
 @triton.jit
-def _split_scratch(scratch_ptr: tl.tensor, NUM_SPANS: tl.constexpr) -> tl.tuple:
-    """Returns where a row keeps its maxima, spans' summaries, listed groups and shortlist."""
-    floats = scratch_ptr.to(tl.pointer_type(tl.float32))
-    groups_ptr = scratch_ptr + NUM_SPANS * (LANES + 4)
-    return floats, floats + NUM_SPANS * LANES, groups_ptr, groups_ptr + NUM_SPANS * LANES
+def noted_edge(row: Row) -> Cut:
+    return Cut(tl.load(row.scratch.notes.edge_logit), tl.load(row.scratch.notes.edge_id))
 
 
 @triton.jit
-def _load_span(row_ptr: tl.tensor, span: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tuple:  # [32, 128] each
-    ids = span * SPAN + tl.arange(0, GROUP_SIZE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-    return tl.load(row_ptr + ids, mask=ids < VOCAB_SIZE, other=MINUS_INF).to(tl.float32), ids
-
-
-@triton.jit
-def _summarise(
-    logits_ptr: tl.tensor,
-    row_stride: tl.tensor,
-    table_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
-    SCRATCH_STRIDE: tl.constexpr,
-    VOCAB_SIZE: tl.constexpr,
-    NUM_SPANS: tl.constexpr,
-) -> None:
-    span, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    maxima_ptr, spans_ptr, _groups_ptr, _list_ptr = _split_scratch(
-        scratch_ptr + index * SCRATCH_STRIDE, NUM_SPANS
-    )
-    logits, _ids = _load_span(logits_ptr + index * row_stride, span, VOCAB_SIZE)
-    scale, min_score, top_p, top_k = _load_filters(table_ptr, index)
-    maxima = tl.max(logits, axis=0)
-    best = tl.max(maxima)
-    mass = tl.zeros([], tl.float32)
-    if (top_p < 1) & (top_k == 0) & (min_score == MINUS_INF) & (best > MINUS_INF):
-        mass = tl.sum(masses_of(logits, (best, scale, MINUS_INF))).to(tl.float32) * (1 / MASS_UNIT)
-    has_nan = tl.max((logits != logits).to(tl.int32)) > 0
-    tl.store(maxima_ptr + span * LANES + tl.arange(0, LANES), maxima)
-    tl.store(spans_ptr + span, best)
-    tl.store(spans_ptr + NUM_SPANS + span, tl.where(has_nan, -1.0, mass))
-
-
-@triton.jit
-def _select(
-    logits_ptr: tl.tensor,
-    row_stride: tl.tensor,
-    table_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
-    SCRATCH_STRIDE: tl.constexpr,
-    VOCAB_SIZE: tl.constexpr,
-    NUM_SPANS: tl.constexpr,
-    results_ptr: tl.tensor,
-    PADDED_SPANS: tl.constexpr,
-) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    maxima_ptr, spans_ptr, groups_ptr, list_ptr = _split_scratch(
-        scratch_ptr + index * SCRATCH_STRIDE, NUM_SPANS
-    )
-    row = (logits_ptr + index * row_stride, VOCAB_SIZE, groups_ptr)
-    scale, min_score, top_p, top_k = _load_filters(table_ptr, index)
-    spans = tl.arange(0, PADDED_SPANS)
-    span_bests = tl.load(spans_ptr + spans, mask=spans < NUM_SPANS, other=MINUS_INF)
-    span_masses = tl.load(spans_ptr + NUM_SPANS + spans, mask=spans < NUM_SPANS, other=0.0)
-    best = tl.max(span_bests)
-
-    result = tl.full([], _NO_TOKEN_LEFT, tl.int32)
-    if tl.max((span_masses < 0).to(tl.int32)) > 0:
-        result = tl.full([], _NAN_LOGITS, tl.int32)
-    elif (best > MINUS_INF) & ((scale == 0) | (best == -MINUS_INF)):
-        logits, ids = _load_span(row[0], tl.min(tl.where(span_bests == best, spans, NO_ID)), VOCAB_SIZE)
-        result = tl.min(tl.where(logits == best, ids, NO_ID))
-    elif best > MINUS_INF:
-        key_ptr = table_ptr + index * _TABLE_WIDTH + 4
-        key = (tl.load(key_ptr).to(tl.uint32, bitcast=True), tl.load(key_ptr + 1).to(tl.uint32, bitcast=True))
-        entries = tl.arange(0, PADDED_SPANS * LANES)
-        maxima = tl.load(maxima_ptr + entries, mask=entries < NUM_SPANS * LANES, other=MINUS_INF)
-        groups = entries // LANES * SPAN + entries % LANES
-        mass = tl.sum((span_masses * tl.exp((span_bests - best) * scale) * MASS_UNIT).to(tl.int64))
-        rule = (best, scale, min_score, top_p, top_k)
-        num_bits: tl.constexpr = 16 if logits_ptr.dtype.element_ty == tl.bfloat16 else 32
-        result = _draw_random(row, list_ptr, groups, maxima, mass, rule, key, num_bits)
-    tl.store(results_ptr + index, result)
-
-
-@triton.jit
-def _draw_random(
-    row: tl.tuple,
-    list_ptr: tl.tensor,
-    groups: tl.tensor,
-    maxima: tl.tensor,
-    unfiltered_mass: tl.tensor,
-    rule: tl.tuple,
+def draw(
+    row: Row,
+    rule: Rule,
     key: tl.tuple,
-    NUM_BITS: tl.constexpr,
+    whole_mass: tl.tensor,
+    needs_edge: tl.tensor,
+    MAY_NEED_EDGE: tl.constexpr,
 ) -> tl.tensor:
-    token_id, floor = tl.full([], -1, tl.int32), tl.full([], MINUS_INF, tl.float32)
-    if rule[4] > 0:
-        # k groups reach the k-th largest maximum, so the k-th logit is no smaller.
-        least = kth_largest(maxima, rule[4], 16)
-        num_groups = list_groups(row, groups, (maxima >= least) & (maxima > MINUS_INF))
-        token_id = draw_from_shortlist(row, num_groups, least, list_ptr, rule, key, NUM_BITS)
-        if token_id < 0:
-            floor = kth_logit(row, num_groups, least, rule, NUM_BITS)
-    if token_id < 0:
-        token_id = draw_from_whole_row(row, groups, maxima, floor, unfiltered_mass, rule, key)
+    """Returns the token. `whole_mass` is the row's, where neither top-k nor min-p takes from it."""
+    has_k, has_p, has_min_p = rule.top_k > 0, rule.top_p < 1, rule.min_score > MINUS_INF
+    least, num_listed = tl.full([], MINUS_INF, tl.float32), tl.full([], -1, tl.int32)
+    if has_k:
+        least = logit_below_top(row, rule.top_k, rule)
+    elif MAY_NEED_EDGE and needs_edge & has_p & ~has_min_p:
+        least = logit_reaching(row, rule.top_p * whole_mass * (1 + MASS_SLACK), rule, True)
+    if has_k | (has_min_p & (has_p | needs_edge)) | (has_p & needs_edge):
+        # Safely below the last logit that min-p keeps, however its score was rounded.
+        below_min_p = (
+            rule.best + rule.min_score / rule.scale * (1 + MASS_SLACK) - tl.abs(rule.best) * MASS_SLACK
+        )
+        num_listed = collect(
+            row, tl.where(has_min_p, tl.maximum(least, below_min_p), least), GROUPS_FOR_A_SEARCH
+        )
+    if MAY_NEED_EDGE:
+        tl.store(row.scratch.notes.num_listed, num_listed)
+
+    if (num_listed >= 0) & (num_listed <= _MAX_RANKED):
+        token_id = _draw_from_ranked(row, num_listed, rule, key, whole_mass, MAY_NEED_EDGE)
+    else:
+        floor, total_mass = tl.full([], MINUS_INF, tl.float32), whole_mass
+        if has_k:
+            floor = last_logit(
+                row, num_listed, least, 0.0, Rule(rule.best, rule.scale, rule.min_score, 1.0, rule.top_k)
+            )
+        if (has_k | has_min_p) & (has_p | needs_edge):
+            # Ties at the k-th logit fill up to exactly k.
+            count, mass = measure(row, num_listed, Cut(floor, 0), rule)
+            total_mass = mass + (rule.top_k - count) * masses_of(floor, rule)
+        token_id = _draw_and_check(row, num_listed, floor, total_mass, rule, key)
+        if MAY_NEED_EDGE and needs_edge:
+            logit, edge_id, kept_mass = floor, tl.zeros([], tl.int32), total_mass
+            if has_k | has_p:
+                logit, edge_id, kept_mass = find_edge(
+                    row, num_listed, tl.maximum(least, floor), total_mass, rule
+                )
+            note_edge(row, Cut(logit, edge_id), kept_mass)
+    return token_id
+
+
+@triton.jit
+def _draw_from_ranked(
+    row: Row, length: tl.tensor, rule: Rule, key: tl.tuple, whole_mass: tl.tensor, NOTES_EDGE: tl.constexpr
+) -> tl.tensor:
+    put_in_order(row, length)
+    places = tl.arange(0, _MAX_RANKED)
+    logits, ids = load_entries(
+        row.scratch.ranked, places, tl.where(rule.top_k > 0, tl.minimum(length, rule.top_k), length)
+    )
+    masses = fixed(masses_of(logits, rule))
+    running = tl.cumsum(masses, axis=0)
+    total_mass = tl.where(
+        (rule.top_k > 0) | (rule.min_score > MINUS_INF), floating(tl.max(running)), whole_mass
+    )
+    is_kept = (
+        (ids < NO_ID)
+        & passes_min_p(logits, rule)
+        & ~is_outside(places, floating(running - masses), total_mass, rule)
+    )
+    if NOTES_EDGE:
+        last = load_entries(row.scratch.ranked, tl.sum(is_kept.to(tl.int32)) - 1, length)
+        note_edge(row, Cut(last[0], last[1] + 1), floating(tl.max(tl.where(is_kept, running, 0))))
+    perturbed = scores_of(logits, rule) + gumbel(key, ids, ids - (ids & (SPAN - LANES)))
+    return winner(tl.where(is_kept, perturbed, MINUS_INF), ids)[1]
+
+
+@triton.jit
+def _draw_and_check(
+    row: Row, num_listed: tl.tensor, floor: tl.tensor, total_mass: tl.tensor, rule: Rule, key: tl.tuple
+) -> tl.tensor:
+    """A winner outside the kept set rules out itself and all that rank after it."""
+    logit, token_id = floor, tl.full([], NO_ID, tl.int32)
+    is_open = tl.full([], True, tl.int1)
+    while is_open:
+        token_id = best_before(row, Cut(logit, token_id), rule, key, None)
+        logit = load_tokens(row, token_id)
+        # Above the k-th logit a token is within the top k. And one that outweighs all that top-p cuts off
+        # cannot be a part of it.
+        is_light = masses_of(logit, rule) <= (1 - rule.top_p + MASS_SLACK) * total_mass
+        is_open = ((rule.top_p < 1) & is_light) | (logit == floor)
+        is_unsure, listed_here = is_open, num_listed
+        if is_open & (rule.top_k == 0) & (rule.min_score == MINUS_INF):
+            least_mass, most_mass = bound_mass_before(row, Cut(logit, token_id), rule)
+            is_open = most_mass >= rule.top_p * total_mass
+            is_unsure = is_open & (least_mass <= rule.top_p * total_mass)
+            if is_unsure & (num_listed < 0):
+                listed_here = collect(row, logit, GROUPS_FOR_A_PASS)
+        if is_unsure:
+            count, mass = measure(row, listed_here, Cut(logit, token_id), rule)
+            is_open = is_outside(count, mass, total_mass, rule)
     return token_id

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ import triton
 from jax.experimental.buffer_callback import buffer_callback
 
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.triton_kernels.draw import launch, scratch_shape
+from tpu_spec.triton_kernels.launch import Inputs, Plan, launch, scratch_shape
+
+Results = TypeVar("Results")
 
 
 def why_unavailable() -> str | None:
@@ -25,14 +27,20 @@ def why_unavailable() -> str | None:
 
 @functools.partial(jax.jit, static_argnames="vocab_size")
 def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:  # [R, >=V] -> i32[R]
-    def run(context: Any, outputs: tuple[Any, Any], *inputs: Any) -> None:
-        tensors = [torch.from_dlpack(buffer) for buffer in (*inputs, *outputs)]
-        with _placed_like(tensors[0], context):
-            launch(tensors[0], tensors[1], tensors[2], tensors[3], vocab_size)
+    results: Any = jax.ShapeDtypeStruct((len(logits),), jnp.int32)
+    return call(Inputs(logits, draw_params=params.table()), Plan(vocab_size=vocab_size), results)
 
-    results = jax.ShapeDtypeStruct((len(logits),), jnp.int32)
-    scratch = jax.ShapeDtypeStruct(scratch_shape(len(logits), vocab_size), jnp.int32)
-    return buffer_callback(run, (results, scratch))(logits, params.table())[0]
+
+def call(inputs: Inputs, plan: Plan, results: Results) -> Results:
+    """Returns what `launch` writes. `results` holds its shapes."""
+
+    def run(context: Any, *buffers: Any) -> None:
+        (results, scratch), inputs = jax.tree.map(torch.from_dlpack, buffers)
+        with _placed_like(scratch, context):
+            launch(inputs, plan, results, scratch)
+
+    scratch = jax.ShapeDtypeStruct(scratch_shape(inputs, plan), jnp.int32)
+    return buffer_callback(run, (results, scratch))(inputs)[0]
 
 
 @contextlib.contextmanager

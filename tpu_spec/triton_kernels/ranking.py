@@ -1,88 +1,117 @@
 """Ranks, masses and thresholds, for tokens held in registers.
 
-A `rule` is the tuple (best logit, scale, min_score, top_p, top_k). Masses are summed in fixed point: a
-float sum's order would follow the register layout, which changes with the logits' dtype and alignment.
+Masses are summed in fixed point: a float sum's order would follow the register layout, which changes with
+the logits' alignment.
 """
+
+import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from tpu_spec.metadata.params import FLOAT32_MAX
+
+INF = tl.constexpr(float("inf"))
 MINUS_INF = tl.constexpr(float("-inf"))
+LOWEST = tl.constexpr(-FLOAT32_MAX)
+LOG2_E = tl.constexpr(math.log2(math.e))
 NO_ID = tl.constexpr(2**30)
 # Whole masses are at most 1 each, and there are at most 2^23 of them, so their sum fits 64 bits.
 MASS_UNIT = tl.constexpr(2.0**39)
 
 
+class Rule(NamedTuple):
+    """A row's best logit, and its `DrawParams`."""
+
+    best: Any
+    scale: Any
+    min_score: Any
+    top_p: Any
+    top_k: Any
+
+
+class Cut(NamedTuple):
+    """A place in the ranking: just before the token that has, or would have, this logit and id."""
+
+    logit: Any
+    id: Any
+
+
 @triton.jit
-def scores_of(logits: tl.tensor, rule: tl.tuple) -> tl.tensor:
+def fast_exp(values: tl.tensor) -> tl.tensor:
+    """Flushes subnormal results, which `tl.exp` spends three more instructions on."""
+    return tl.exp2(values * LOG2_E)
+
+
+@triton.jit
+def passes_min_p(logits: tl.tensor, rule: Rule) -> tl.tensor:
+    return ~((logits - rule.best) * rule.scale < rule.min_score)
+
+
+@triton.jit
+def scores_of(logits: tl.tensor, rule: Rule) -> tl.tensor:
     """Returns (logit - best) / T, or -inf for what min-p drops."""
-    scores = (logits - rule[0]) * rule[1]
-    return tl.where(scores >= rule[2], scores, MINUS_INF)
+    scores = (logits - rule.best) * rule.scale
+    return tl.where(scores >= rule.min_score, scores, MINUS_INF)
 
 
 @triton.jit
-def masses_of(logits: tl.tensor, rule: tl.tuple) -> tl.tensor:  # -> i64
-    return (tl.exp(scores_of(logits, rule)) * MASS_UNIT).to(tl.int64)
+def masses_of(logits: tl.tensor, rule: Rule) -> tl.tensor:
+    return fast_exp(scores_of(logits, rule))
 
 
 @triton.jit
-def ranked_before(logits: tl.tensor, ids: tl.tensor, logit: tl.tensor, token_id: tl.tensor) -> tl.tensor:
-    return (logits > logit) | ((logits == logit) & (ids < token_id))
+def fixed(masses: tl.tensor) -> tl.tensor:  # f32 -> i64
+    return (masses * MASS_UNIT).to(tl.int64)
 
 
 @triton.jit
-def count_and_mass_before(
-    logits: tl.tensor, ids: tl.tensor, logit: tl.tensor, token_id: tl.tensor, rule: tl.tuple
-) -> tl.tuple:
-    is_before = ranked_before(logits, ids, logit, token_id)
-    return tl.sum(is_before.to(tl.int32)), tl.sum(tl.where(is_before, masses_of(logits, rule), 0))
+def floating(masses: tl.tensor) -> tl.tensor:  # i64 -> f32
+    return masses.to(tl.float32) * (1 / MASS_UNIT)
 
 
 @triton.jit
-def kept_mass(
-    count_above_floor: tl.tensor, mass_above_floor: tl.tensor, floor: tl.tensor, rule: tl.tuple
-) -> tl.tensor:
-    """Returns the mass that min-p and top-k leave. Ties at the k-th logit fill up to exactly k."""
-    return mass_above_floor + (rule[4] - count_above_floor) * masses_of(floor, rule)
+def ranked_before(logits: tl.tensor, ids: tl.tensor, cut: Cut) -> tl.tensor:
+    return (logits > cut.logit) | ((logits == cut.logit) & (ids < cut.id))
 
 
 @triton.jit
 def is_outside(
-    count_before: tl.tensor, mass_before: tl.tensor, total_mass: tl.tensor, rule: tl.tuple
+    count_before: tl.tensor, mass_before: tl.tensor, total_mass: tl.tensor, rule: Rule
 ) -> tl.tensor:
-    top_p, top_k = rule[3], rule[4]
-    is_past_k = (top_k > 0) & (count_before >= top_k)
-    is_past_p = (top_p < 1) & (mass_before.to(tl.float32) >= top_p * total_mass.to(tl.float32))
+    is_past_k = count_before >= tl.where(rule.top_k > 0, rule.top_k, NO_ID)
+    is_past_p = mass_before >= tl.where(rule.top_p < 1, rule.top_p * total_mass, INF)
     return (count_before > 0) & (is_past_k | is_past_p)
 
 
 @triton.jit
-def winner(perturbed: tl.tensor, ids: tl.tensor) -> tl.tuple:
-    score = tl.max(perturbed)
-    return score, tl.min(tl.where(perturbed == score, ids, NO_ID))
+def winner(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
+    """Returns the largest value, and the lowest id that has it."""
+    largest = tl.max(values)
+    return largest, tl.min(tl.where(values == largest, ids, NO_ID))
 
 
 @triton.jit
-def next_trial(rank: tl.tensor, step: tl.tensor, NUM_BITS: tl.constexpr) -> tl.tuple:
-    """Returns a bisection's next rank to try and its float, as `tpu_spec.float_order` does."""
-    trial = rank + (1 << (31 - step))
-    return trial, float_of_rank(trial, NUM_BITS)
-
-
-@triton.jit
-def float_of_rank(rank: tl.tensor, NUM_BITS: tl.constexpr) -> tl.tensor:
-    magnitude_bits: tl.constexpr = 0x7FFFFFFF >> (32 - NUM_BITS) << (32 - NUM_BITS)
+def float_of_rank(rank: tl.tensor, num_bits: tl.tensor) -> tl.tensor:
+    """Maps integers to floats in the same order, for a bisection like `tpu_spec.float_order`'s."""
+    magnitude_bits = 0x7FFFFFFF >> (32 - num_bits) << (32 - num_bits)
     value = tl.where(rank < 0, rank ^ magnitude_bits, rank).to(tl.float32, bitcast=True)
     return tl.where((rank < 0) & (value != value), MINUS_INF, value)
 
 
 @triton.jit
-def kth_largest(values: tl.tensor, k: tl.tensor, NUM_BITS: tl.constexpr) -> tl.tensor:
-    """Returns the k-th value, rounded down to a float of NUM_BITS bits, or -inf if there are too few."""
+def kth_largest(values: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Returns the k-th of under 1,024 values, rounded down to bfloat16, or -inf if there are too few."""
     rank = tl.full([], -(2**31), tl.int32)
-    step = tl.zeros([], tl.int32)
-    while step < NUM_BITS:
-        trial, value = next_trial(rank, step, NUM_BITS)
-        rank = tl.where(tl.sum((values >= value).to(tl.int32)) >= k, trial, rank)
-        step += 1
-    return float_of_rank(rank, NUM_BITS)
+    unit = tl.full([], 2**30, tl.int32)
+    while unit >= 2**16:
+        # Three counts of ten bits share one reduction, which settles two bits of the answer.
+        counts = tl.zeros(values.shape, tl.int32)
+        for trial in tl.static_range(3):
+            counts += (values >= float_of_rank(rank + unit * (trial + 1), 16)).to(tl.int32) << (10 * trial)
+        packed = tl.sum(counts)
+        for trial in tl.static_range(3):
+            rank += tl.where((packed >> (10 * trial)) & 1023 >= k, unit, 0)
+        unit >>= 2
+    return float_of_rank(rank, 16)

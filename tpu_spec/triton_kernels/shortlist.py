@@ -1,82 +1,126 @@
-"""The path for top-k: collect the few tokens that can be among the k best, and draw in registers."""
+"""Collects a row's best tokens, from a logit that the groups' maxima show to be low enough."""
 
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.groups import append, gather
-from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN, gumbel
+from tpu_spec.triton_kernels.groups import (
+    GATHER_WIDTH,
+    MEMBERS_PER_THREAD,
+    SCAN_WIDTH,
+    THREADS,
+    TRIPS_AT_ONCE,
+    first_members,
+    gather,
+    list_groups,
+    scan,
+    take_lowest_bit,
+)
+from tpu_spec.triton_kernels.noise import LANES
 from tpu_spec.triton_kernels.ranking import (
+    INF,
+    LOWEST,
     MINUS_INF,
     NO_ID,
-    count_and_mass_before,
-    is_outside,
-    kept_mass,
+    Cut,
+    Rule,
+    float_of_rank,
     kth_largest,
+    masses_of,
     ranked_before,
-    scores_of,
-    winner,
 )
+from tpu_spec.triton_kernels.row import Row, load_tokens
+from tpu_spec.triton_kernels.scratch import LIST_CAPACITY, TokenList
 
-CAPACITY = tl.constexpr(4096)
-_SMALL_CAPACITY = tl.constexpr(256)
-_GATHER_WIDTH = tl.constexpr(64)
+# Gathering this many groups costs about as much as one pass over the row, or as the passes of a search.
+GROUPS_FOR_A_PASS = tl.constexpr(256)
+GROUPS_FOR_A_SEARCH = tl.constexpr(2048)
+_RANK_WIDTH = tl.constexpr(128)
+_RANK_HEIGHT = tl.constexpr(32)
 
 
 @triton.jit
-def draw_from_shortlist(
-    row: tl.tuple,
-    num_groups: tl.tensor,
-    least: tl.tensor,
-    list_ptr: tl.tensor,
-    rule: tl.tuple,
-    key: tl.tuple,
-    NUM_BITS: tl.constexpr,
-) -> tl.tensor:
-    """Draws among the listed groups' tokens from the logit `least` up. Returns -1 if they are too many."""
-    length = tl.zeros([], tl.int32)
-    start = tl.zeros([], tl.int32)
-    while (start < num_groups) & (length <= CAPACITY):
-        logits, ids, _ = gather(row, start, num_groups, _GATHER_WIDTH)
-        flat_ids = tl.reshape(
-            tl.where((logits >= least) & (logits > MINUS_INF), ids, -1),
-            [GROUP_SIZE * _GATHER_WIDTH],
-            can_reorder=True,
-        )
-        length = append(list_ptr, length, CAPACITY, flat_ids, flat_ids >= 0)
-        start += _GATHER_WIDTH
+def logit_below_top(row: Row, k: tl.tensor, rule: Rule) -> tl.tensor:
+    """Returns a logit that k groups reach, so that the k-th token does too, or -inf."""
+    if k <= THREADS // 2:
+        columns, start = tl.full([THREADS, 4], MINUS_INF, tl.float32), tl.zeros([], tl.int32)
+        while start < row.num_groups:
+            for part in tl.static_range(TRIPS_AT_ONCE):
+                columns = tl.maximum(columns, scan(row, row.summary.maxima, start + part * SCAN_WIDTH))
+            start += TRIPS_AT_ONCE * SCAN_WIDTH
+        least = kth_largest(tl.max(columns, axis=1), k)
+    else:
+        least = logit_reaching(row, k.to(tl.float32), rule, False)
+    return least
+
+
+@triton.jit
+def logit_reaching(row: Row, limit: tl.tensor, rule: Rule, BY_MASS: tl.constexpr) -> tl.tensor:
+    """Returns a logit at or above which the groups' maxima alone have this count or mass, or -inf."""
+    rank, step = tl.full([], -(2**31), tl.int32), tl.zeros([], tl.int32)
+    while step < 16:
+        trial = rank + (1 << (31 - step))
+        weights, start = tl.zeros([THREADS, 4], tl.float32), tl.zeros([], tl.int32)
+        while start < row.num_groups:
+            maxima = scan(row, row.summary.maxima, start)
+            weights += tl.where(
+                maxima >= float_of_rank(trial, 16), masses_of(maxima, rule) if BY_MASS else 1.0, 0.0
+            )
+            start += SCAN_WIDTH
+        rank = tl.where(tl.sum(weights) >= limit, trial, rank)
+        step += 1
+    return float_of_rank(rank, 16)
+
+
+@triton.jit
+def collect(row: Row, least: tl.tensor, max_groups: tl.tensor) -> tl.tensor:
+    """Fills `scratch.listed` with the tokens from `least` up. Returns their number, or -1 for too many."""
+    least = tl.maximum(least, LOWEST)
+    num_groups = list_groups(row, row.summary.maxima, least, INF)[0]
+    length, start = tl.where(num_groups > max_groups, LIST_CAPACITY + 1, 0), tl.zeros([], tl.int32)
+    while (start < num_groups) & (length <= LIST_CAPACITY):
+        logits, _ids, groups = gather(row, start, num_groups)
+        is_chosen = (logits >= least).to(tl.int32)
+        bits = tl.sum(is_chosen << tl.arange(0, MEMBERS_PER_THREAD)[None, :], axis=1)
+        count = tl.sum(is_chosen, axis=1)
+        places = length + tl.cumsum(count, axis=0) - count
+        length += tl.sum(count)
+        most = tl.max(count)
+        while most > 0:
+            bit, rest = take_lowest_bit(bits)
+            is_stored = (bits != 0) & (places < LIST_CAPACITY)
+            ids = tl.where(is_stored, first_members(groups) + bit * LANES, NO_ID)
+            tl.store(row.scratch.listed.logits + places, load_tokens(row, ids), is_stored)
+            tl.store(row.scratch.listed.ids + places, ids, is_stored)
+            bits, places, most = rest, places + 1, most - 1
+        start += GATHER_WIDTH
     tl.debug_barrier()
-    token_id = tl.full([], -1, tl.int32)
-    if length <= _SMALL_CAPACITY:
-        token_id = _draw(row, list_ptr, length, rule, key, _SMALL_CAPACITY, NUM_BITS)
-    elif length <= CAPACITY:
-        token_id = _draw(row, list_ptr, length, rule, key, CAPACITY, NUM_BITS)
-    return token_id
+    return tl.where(length <= LIST_CAPACITY, length, -1)
 
 
 @triton.jit
-def _draw(
-    row: tl.tuple,
-    list_ptr: tl.tensor,
-    length: tl.tensor,
-    rule: tl.tuple,
-    key: tl.tuple,
-    SIZE: tl.constexpr,
-    NUM_BITS: tl.constexpr,
-) -> tl.tensor:
-    is_listed = tl.arange(0, SIZE) < length
-    ids = tl.load(list_ptr + tl.arange(0, SIZE), mask=is_listed, other=NO_ID)
-    logits = tl.load(row[0] + ids, mask=is_listed, other=MINUS_INF).to(tl.float32)
-    floor = kth_largest(logits, rule[4], NUM_BITS)
-    count, mass = count_and_mass_before(logits, ids, floor, 0, rule)
-    total_mass = kept_mass(count, mass, floor, rule)
-    perturbed = scores_of(logits, rule) + gumbel(key, ids, ids - (ids & (SPAN - LANES)))
+def load_entries(tokens: TokenList, entries: tl.tensor, length: tl.tensor) -> tl.tuple:
+    is_listed = entries < length
+    return tl.load(tokens.logits + entries, is_listed, MINUS_INF), tl.load(
+        tokens.ids + entries, is_listed, NO_ID
+    )
 
-    # Draw, then check: a winner outside the kept set rules out itself and all that rank after it.
-    logit, token_id = floor, tl.full([], NO_ID, tl.int32)
-    is_open = tl.full([], True, tl.int1)
-    while is_open:
-        _, token_id = winner(tl.where(ranked_before(logits, ids, logit, token_id), perturbed, MINUS_INF), ids)
-        logit = tl.max(tl.where(ids == token_id, logits, MINUS_INF))
-        count, mass = count_and_mass_before(logits, ids, logit, token_id, rule)
-        is_open = is_outside(count, mass, total_mass, rule)
-    return token_id
+
+@triton.jit
+def put_in_order(row: Row, length: tl.tensor) -> None:
+    """Copies `scratch.listed` to `scratch.ranked`, best first, by comparing every pair."""
+    start = tl.zeros([], tl.int32)
+    while start < length:
+        entries = start + tl.arange(0, _RANK_WIDTH)
+        logits, ids = load_entries(row.scratch.listed, entries, length)
+        counts, first_rival = tl.zeros([_RANK_HEIGHT, _RANK_WIDTH], tl.int32), tl.zeros([], tl.int32)
+        while first_rival < length:
+            rivals = load_entries(
+                row.scratch.listed, first_rival + tl.arange(0, _RANK_HEIGHT)[:, None], length
+            )
+            counts += ranked_before(rivals[0], rivals[1], Cut(logits[None, :], ids[None, :])).to(tl.int32)
+            first_rival += _RANK_HEIGHT
+        places = tl.sum(counts, axis=0)
+        tl.store(row.scratch.ranked.logits + places, logits, entries < length)
+        tl.store(row.scratch.ranked.ids + places, ids, entries < length)
+        start += _RANK_WIDTH
+    tl.debug_barrier()

@@ -10,6 +10,7 @@ import numpy as np
 
 from tpu_spec import noise
 from tpu_spec.metadata.draw_params import DrawParams, Status
+from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import (
     TPUSupportedSamplingMetadata,
@@ -18,7 +19,7 @@ from tpu_spec.metadata.sampling_metadata import (
     settings_of,
 )
 from tpu_spec.sampling import arguments
-from tpu_spec.sampling.chunks import DEFAULT_CHUNK_BYTES
+from tpu_spec.sampling.gpu_call import or_triton
 from tpu_spec.sampling.logprobs import Logprobs, only_where
 from tpu_spec.sampling.rows import Options, Rows, key_words
 from tpu_spec.sampling.sharded.placement import (
@@ -145,9 +146,12 @@ def _verify(
 ) -> VerifyOutput:
     requests = {"drafts": drafts, "meta": meta, "positions": positions, "in_prefill": in_prefill}
     is_flat = cu_num_logits is not None
+    in_jax = functools.partial(_verify_part, method=method, options=options, placement=placement)
     return run_placed(
         placement,
-        functools.partial(_verify_part, method=method, options=options, placement=placement),
+        or_triton(
+            in_jax, lambda n: VerifyOutput.empty((n,), drafts.shape[1], meta), options, placement, method
+        ),
         {"logits": logits, "draft_logits": draft_logits},
         {"grammar_bitmask": grammar_bitmask, **({} if is_flat else requests)},
         {"cu_num_logits": cu_num_logits, **(requests if is_flat else {})},

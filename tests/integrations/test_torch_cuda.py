@@ -1,0 +1,143 @@
+"""torch CUDA tensors run in Triton alone. Without a GPU, the same code runs interpreted on CPU tensors."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.integrations.test_torch import assert_same
+from tests.sampler import harness
+from tests.sampler.harness import DRAFTS
+from tpu_spec import (
+    Capacities,
+    SamplingParams,
+    gather_drafts,
+    processed_logits,
+    sample,
+    torch_devices,
+    verify,
+)
+from tpu_spec import TPUSupportedSamplingMetadata as Metadata
+from tpu_spec.metadata import tensors
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
+ON_GPU = torch.cuda.is_available()
+# Wider than a shortlist, and with several tokens in each noise group.
+ROWS, VOCAB = (16, 9008) if ON_GPU else (4, 600)
+SEEDS = range(12 if ON_GPU else 2)
+
+
+@pytest.fixture
+def device(triton, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setitem(torch_devices._MODULES, "cpu", "tpu_spec.integrations.torch_cuda")
+    return torch.device("cuda:0" if ON_GPU else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _expect_on_the_cpu():
+    with jax.default_device(jax.local_devices(backend="cpu")[0]), np.errstate(all="ignore"):
+        yield
+
+
+def random_batch(rng, capacities=Capacities()):  # noqa: B008
+    params = [harness.random_request(rng, VOCAB) for _ in range(ROWS)]
+    prompts, outputs = (rng.integers(VOCAB, size=(ROWS, length)).tolist() for length in (200, 3))
+    history = {"prompt_token_ids": prompts, "output_token_ids": outputs, "capacities": capacities}
+    return {"params": params, "padded_num_reqs": ROWS, "vocab_size": VOCAB, **history}
+
+
+def random_logits(rng, *leading):
+    spread = rng.choice([0, 0.5, 3, 3], (*leading, 1))
+    return (spread * rng.normal(size=(*leading, VOCAB))).astype(ml_dtypes.bfloat16)
+
+
+def test_sample_and_processed_logits_give_the_references_results(device):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        batch, logits, positions = random_batch(rng), random_logits(rng, ROWS), rng.integers(99, size=ROWS)
+        meta, on_host = Metadata.from_params(**batch, device=device), Metadata.from_params(**batch)
+        tensor = tensors.from_numpy(logits, device)
+        expected = sample(logits, on_host, positions, stream=seed, implementation="reference")
+        assert_same(sample(tensor, meta, positions, stream=seed), expected, device)
+        assert_same(processed_logits(tensor, meta), processed_logits(logits, on_host), device)
+
+
+@pytest.mark.parametrize(("method", "mode"), [("rejection", "raw"), ("block", "processed")])
+def test_verify_with_draft_logits_gives_the_references_results(device, method, mode):
+    lengths = set()
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        batch, logits = random_batch(rng), random_logits(rng, ROWS, DRAFTS + 1)
+        drafter = (logits[:, :-1] + rng.normal(0, 0.2, (ROWS, DRAFTS, VOCAB))).astype(logits.dtype)
+        drafts = (drafter + 0.3 * rng.gumbel(size=drafter.shape)).argmax(axis=2)
+        masks = [harness.bitmask(rng.choice(VOCAB, 3 * VOCAB), VOCAB) for _ in range(ROWS * (DRAFTS + 1))]
+        options = {
+            "positions": rng.integers(99, size=ROWS),
+            "draft_logits": drafter,
+            "method": method,
+            "logprobs_mode": mode,
+            "grammar_bitmask": np.reshape(masks, (ROWS, DRAFTS + 1, -1)),
+            "max_chunk_bytes": 3 << 19,
+        }
+        expected = verify(
+            logits, drafts, Metadata.from_params(**batch), implementation="reference", **options
+        )
+        meta = Metadata.from_params(**batch, device=device)
+        assert_same(verify(tensors.from_numpy(logits, device), drafts, meta, **options), expected, device)
+        lengths.update(expected.num_sampled.tolist())
+    assert len(lengths) >= 3
+
+
+def test_advance_and_gather_drafts_give_what_they_give_in_jax(device):
+    rng = np.random.default_rng(0)
+    batch = random_batch(rng, Capacities(max_distinct_output_tokens=6))
+    meta, on_host = Metadata.from_params(**batch, device=device), Metadata.from_params(**batch)
+    for shape in ((ROWS,), (ROWS, 5), (ROWS, 5)):
+        tokens = rng.integers(-1, 6, shape)
+        meta, on_host = meta.advance(tokens), on_host.advance(tokens)
+        assert_same(meta, on_host, device)
+    ragged = (np.arange(10, 17), [0, 1, 2, 7, 8, 9, 4], [2, 3, 4, 5, 6], [0, 1, 4, 5, 5], [9, 3, 5, 0])
+    expected = gather_drafts(*map(np.asarray, ragged), num_speculative_tokens=2)
+    arrays = (torch.tensor(array, device=device) for array in ragged)
+    assert_same(gather_drafts(*arrays, num_speculative_tokens=2), expected, device)
+
+
+def test_a_wrong_shape_or_back_end_is_refused(device):
+    meta = Metadata.from_params([SamplingParams()], ROWS, VOCAB, device=device)
+    logits, positions = torch.zeros(ROWS, VOCAB, device=device), np.zeros(ROWS, int)
+    with pytest.raises(ValueError, match="logits has shape"):
+        sample(logits[:, 1:], meta, positions)
+    with pytest.raises(ValueError, match="implementation='pallas'"):
+        sample(logits, meta, positions, implementation="pallas")
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_new_parameters(device):
+    rng = np.random.default_rng(0)
+    meta = Metadata.from_params([harness.GREEDY], ROWS, VOCAB, device=device)
+    logits = tensors.from_numpy(random_logits(rng, ROWS), device)
+    positions = torch.zeros(ROWS, dtype=torch.int32, device=device)
+
+    def two_steps(logits, meta, positions, **options):
+        first = sample(logits, meta, positions, **options)
+        return first, sample(logits, meta.advance(first.token_ids), positions + 1, **options)
+
+    two_steps(logits, meta, positions)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = two_steps(logits, meta, positions)
+    for _ in SEEDS:
+        batch, new_logits, new_positions = (
+            random_batch(rng),
+            random_logits(rng, ROWS),
+            rng.integers(99, size=ROWS),
+        )
+        meta.copy_(Metadata.from_params(**batch))
+        logits.copy_(tensors.from_numpy(new_logits, device))
+        positions.copy_(torch.tensor(new_positions))
+        graph.replay()
+        expected = two_steps(
+            new_logits, Metadata.from_params(**batch), new_positions, implementation="reference"
+        )
+        assert_same(results, expected, device)

@@ -1,0 +1,194 @@
+"""`sampling.adjust` for one span: writes its masked, biased and penalised logits to scratch memory.
+
+Each stage reads what other threads wrote in the one before, hence the barriers.
+"""
+
+import triton
+import triton.language as tl
+
+from tpu_spec.metadata import layout
+from tpu_spec.triton_kernels.batch import (
+    FIRST_STOP_COLUMN,
+    Batch,
+    Slot,
+    drafts_at,
+    float_setting,
+    row_of,
+    setting,
+)
+from tpu_spec.triton_kernels.noise import LANES, SPAN
+from tpu_spec.triton_kernels.ranking import INF, MINUS_INF
+from tpu_spec.triton_kernels.row import (
+    Row,
+    banned,
+    bits_of_run,
+    has_bit,
+    holds_back_stops,
+    ids_of_run,
+    load_run_of,
+)
+
+_RUN_HEIGHT = tl.constexpr(16)
+_ENTRIES = tl.constexpr(128)
+_PLACE_SHIFT = tl.constexpr(layout.WORD_PLACE_SHIFT)
+_ID_MASK = tl.constexpr(layout.MAX_VOCAB_SIZE - 1)
+
+
+@triton.jit
+def adjust_span(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+    _copy_with_bitmasks(batch, slot, row, span)
+    tl.debug_barrier()
+    _add_bias(batch, slot, row, span)
+    tl.debug_barrier()
+    is_history_full = tl.full([], False, tl.int1)
+    if setting(slot, "has_penalties") != 0:
+        is_history_full = _penalise_outputs(batch, slot, row, span)
+    tl.store(row.scratch.notes.is_history_full, is_history_full.to(tl.int32), span == 0)
+    tl.debug_barrier()
+    _ban_bad_words(batch, slot, row, span)
+    tl.debug_barrier()
+    if holds_back_stops(slot):
+        _move_stops(batch, slot, row, span, False)
+    tl.debug_barrier()
+
+
+@triton.jit
+def release_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+    """Undoes `min_tokens`, for a row in which it left nothing."""
+    _move_stops(batch, slot, row, span, True)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _is_in(row: Row, span: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    return (token_ids >= span * SPAN) & (token_ids < tl.minimum(span * SPAN + SPAN, row.vocab_size))
+
+
+@triton.jit
+def _repeated(slot: Slot, logits: tl.tensor) -> tl.tensor:
+    penalty = float_setting(slot, "repetition_penalty")
+    # A GPU's division is not exact, so a request without the penalty must not go through it.
+    return tl.where(logits > tl.where(penalty != 1, 0.0, INF), logits / penalty, logits * penalty)
+
+
+@triton.jit
+def _in_prompt(batch: Batch, slot: Slot, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    prompts = batch.tables.in_prompt
+    return has_bit(row_of(prompts, slot.request), token_ids, is_wanted & (token_ids >> 5 < prompts.stride))
+
+
+@triton.jit
+def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+    disallowed, prompts = batch.tables.disallowed, batch.tables.in_prompt
+    start = span * SPAN
+    while start < span * SPAN + SPAN:
+        logits = load_run_of(row, start, _RUN_HEIGHT, False)
+        in_prompt = bits_of_run(row_of(prompts, slot.request), prompts.stride, start, _RUN_HEIGHT, 0)
+        if setting(slot, "has_allowed_ids") != 0:
+            is_banned = bits_of_run(
+                row_of(disallowed, slot.request), disallowed.stride, start, _RUN_HEIGHT, -1
+            )
+            logits = tl.where(is_banned, banned(logits), logits)
+        logits = tl.where(in_prompt, _repeated(slot, logits), logits)
+        tl.store(row.scratch.adjusted + ids_of_run(start, _RUN_HEIGHT), logits, eviction_policy="evict_first")
+        start += _RUN_HEIGHT * LANES
+
+
+@triton.jit
+def _add_bias(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+    count, start = setting(slot, "num_biases"), tl.zeros([], tl.int32)
+    while start < count:
+        entries = start + tl.arange(0, _ENTRIES)
+        ids = tl.load(row_of(batch.tables.bias_ids, slot.request) + entries, entries < count, -1)
+        bias = tl.load(row_of(batch.tables.bias_values, slot.request) + entries, entries < count, 0.0)
+        is_due = _is_in(row, span, ids)
+        # From the raw logit, because the bias comes before the prompt's penalty.
+        logits = tl.load(row.logits + ids, is_due, 0.0).to(tl.float32)
+        is_banned = (bias == MINUS_INF) | (tl.load(row.scratch.adjusted + ids, is_due, 0.0) == MINUS_INF)
+        logits = tl.where(is_banned, banned(logits), logits + bias)
+        logits = tl.where(_in_prompt(batch, slot, ids, is_due), _repeated(slot, logits), logits)
+        tl.store(row.scratch.adjusted + ids, logits, is_due)
+        start += _ENTRIES
+
+
+@triton.jit
+def _penalise(
+    batch: Batch, slot: Slot, row: Row, ids: tl.tensor, counts: tl.tensor, is_due: tl.tensor
+) -> None:
+    logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
+    logits = tl.where(_in_prompt(batch, slot, ids, is_due), logits, _repeated(slot, logits))
+    logits = (
+        logits - float_setting(slot, "frequency_penalty") * counts - float_setting(slot, "presence_penalty")
+    )
+    tl.debug_barrier()  # several warps may hold one entry, and all must have read it
+    tl.store(row.scratch.adjusted + ids, logits, is_due)
+
+
+@triton.jit
+def _penalise_outputs(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> tl.tensor:
+    """Counts the drafts before the slot as output too. Returns whether the history has overflowed."""
+    capacity = batch.tables.output_ids.stride
+    num_distinct = setting(slot, "num_distinct_outputs")
+    places = tl.arange(0, triton.next_power_of_2(batch.NUM_DRAFTS + 1))
+    drafts = tl.where(places < slot.offset, drafts_at(batch, slot, places), -2)
+    is_twin = drafts[:, None] == drafts[None, :]
+    is_new = (drafts >= 0) & (tl.min(tl.where(is_twin, places[None, :], places[:, None]), axis=1) == places)
+
+    count, start = tl.minimum(num_distinct, capacity), tl.zeros([], tl.int32)
+    while start < count:
+        entries = start + tl.arange(0, _ENTRIES)
+        ids = tl.load(row_of(batch.tables.output_ids, slot.request) + entries, entries < count, -1)
+        counts = tl.load(row_of(batch.tables.output_counts, slot.request) + entries, entries < count, 0)
+        if batch.NUM_DRAFTS > 0:
+            matches = (drafts[:, None] == ids[None, :]).to(tl.int32)
+            counts += tl.sum(matches, axis=0)
+            is_new &= tl.sum(matches, axis=1) == 0
+        _penalise(batch, slot, row, ids, counts, _is_in(row, span, ids))
+        start += _ENTRIES
+    if batch.NUM_DRAFTS > 0:
+        repeats = tl.sum(is_twin.to(tl.int32), axis=1)
+        _penalise(batch, slot, row, drafts, repeats, is_new & _is_in(row, span, drafts))
+        num_distinct += tl.sum(is_new.to(tl.int32))
+    return num_distinct > capacity
+
+
+@triton.jit
+def _ban_bad_words(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+    """Bans the last token of each word whose other tokens end the output."""
+    words, recent = row_of(batch.tables.bad_words, slot.request), batch.tables.recent_outputs
+    count, start = setting(slot, "num_bad_word_tokens"), tl.zeros([], tl.int32)
+    while start < count:
+        entries = start + tl.arange(0, _ENTRIES)
+        last = tl.load(words + entries, entries < count, 0)
+        ids = last & _ID_MASK
+        is_due = (last >> _PLACE_SHIFT == 1) & _is_in(row, span, ids)
+        goes_on, age = is_due, tl.zeros([], tl.int32)
+        while tl.max(goes_on.to(tl.int32)) > 0:
+            earlier = tl.load(words + entries - age - 1, goes_on & (entries > age), 0)
+            is_output = (age >= slot.offset) & (age - slot.offset < recent.stride)
+            output = tl.load(row_of(recent, slot.request) + age - slot.offset, is_output, 0) - 1
+            seen = tl.where(age < slot.offset, drafts_at(batch, slot, slot.offset - 1 - age), output)
+            goes_on &= earlier >> _PLACE_SHIFT == age + 2
+            is_due &= ~goes_on | (earlier & _ID_MASK == seen)
+            goes_on &= is_due
+            age += 1
+        tl.store(row.scratch.adjusted + ids, banned(tl.load(row.scratch.adjusted + ids, is_due, 0.0)), is_due)
+        start += _ENTRIES
+
+
+@triton.jit
+def _move_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor, RELEASE: tl.constexpr) -> None:
+    count, start = batch.packed.stride - FIRST_STOP_COLUMN, tl.zeros([], tl.int32)
+    while start < count:
+        entries = start + tl.arange(0, _ENTRIES)
+        ids = tl.load(slot.settings + FIRST_STOP_COLUMN + entries, entries < count, -1)
+        is_due = _is_in(row, span, ids)
+        if RELEASE:
+            logits = tl.load(row.scratch.held_stops + entries, is_due, 0.0)
+        else:
+            logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
+            tl.store(row.scratch.held_stops + entries, logits, is_due)
+            logits = banned(logits)
+            tl.debug_barrier()
+        tl.store(row.scratch.adjusted + ids, logits, is_due)
+        start += _ENTRIES

@@ -1,0 +1,144 @@
+"""`sampling.logprobs` for one slot."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tpu_spec.triton_kernels.batch import Batch, Slot, rule_of, setting
+from tpu_spec.triton_kernels.draw import noted_edge
+from tpu_spec.triton_kernels.measure import measure
+from tpu_spec.triton_kernels.noise import SPAN
+from tpu_spec.triton_kernels.ranking import (
+    INF,
+    MINUS_INF,
+    NO_ID,
+    Cut,
+    Rule,
+    passes_min_p,
+    ranked_before,
+    winner,
+)
+from tpu_spec.triton_kernels.row import Row, best_and_mass, drawn_row, first_best, load_tokens, raw_row
+from tpu_spec.triton_kernels.shortlist import (
+    GROUPS_FOR_A_SEARCH,
+    collect,
+    load_entries,
+    logit_below_top,
+    put_in_order,
+)
+
+_PLACES = tl.constexpr(32)
+# The chosen token is nearly always among this many, and then its rank needs no pass over the row.
+_MIN_LISTED = tl.constexpr(48)
+
+
+class LogprobsOutput(NamedTuple):
+    """Pointers to the fields of `Logprobs`, flat, and their N."""
+
+    sampled: Any
+    rank: Any
+    top_token_ids: Any
+    top_logprobs: Any
+    width: Any
+
+
+@triton.jit
+def write_logprobs(
+    batch: Batch, slot: Slot, output: LogprobsOutput, index: tl.tensor, token_id: tl.tensor
+) -> None:
+    """Writes entry `index`. It stays empty if the token is negative, or the request wants none."""
+    start = tl.zeros([], tl.int32)
+    while start < output.width:
+        places = start + tl.arange(0, _PLACES)
+        tl.store(output.top_token_ids + index * output.width + places, -1, places < output.width)
+        tl.store(output.top_logprobs + index * output.width + places, MINUS_INF, places < output.width)
+        start += _PLACES
+    sampled, rank = tl.full([], MINUS_INF, tl.float32), tl.zeros([], tl.int32)
+    count = setting(slot, "num_logprobs")
+    if (count >= 0) & (token_id >= 0):
+        tl.debug_barrier()  # one thread has written the notes, and others the empty entries
+        if batch.PROCESSED_LOGPROBS:
+            row = drawn_row(batch, slot)
+            filters = rule_of(batch, slot, tl.load(row.scratch.notes.best))
+            rule = Rule(
+                filters.best, tl.where(filters.scale > 0, filters.scale, 1.0), filters.min_score, 1.0, 0
+            )
+            edge, mass = noted_edge(row), tl.load(row.scratch.notes.kept_mass)
+        else:
+            row = raw_row(batch, slot)
+            best, mass = best_and_mass(row, row.summary, 1.0)
+            rule, edge = Rule(best, 1.0, MINUS_INF, 1.0, 0), Cut(MINUS_INF, 0)
+        sampled, rank = _write_top(row, rule, edge, mass, output, index, token_id, count)
+    tl.store(output.sampled + index, sampled)
+    tl.store(output.rank + index, rank)
+
+
+@triton.jit
+def _logprobs(
+    logits: tl.tensor, ids: tl.tensor, rule: Rule, mass: tl.tensor, infinite_id: tl.tensor
+) -> tl.tensor:
+    finite = (logits - rule.best) * rule.scale - tl.log(mass)
+    return tl.where(rule.best < INF, finite, tl.where(ids == infinite_id, 0.0, MINUS_INF))
+
+
+@triton.jit
+def _write_top(
+    row: Row,
+    rule: Rule,
+    edge: Cut,
+    mass: tl.tensor,
+    output: LogprobsOutput,
+    index: tl.tensor,
+    token_id: tl.tensor,
+    count: tl.tensor,
+) -> tl.tuple:
+    """Writes the `count` best tokens before the edge. Returns the chosen token's logprob and rank."""
+    infinite_id = tl.full([], NO_ID, tl.int32)
+    if rule.best == INF:
+        infinite_id = first_best(row, rule.best)
+    least = logit_below_top(row, tl.maximum(count, _MIN_LISTED), rule)
+    num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
+    if num_listed >= 0:
+        put_in_order(row, num_listed)
+    start = tl.zeros([], tl.int32)
+    last_logit, last_id = tl.full([], INF, tl.float32), tl.full([], -1, tl.int32)
+    while start < count:
+        places = start + tl.arange(0, _PLACES)
+        logits, ids = load_entries(row.scratch.ranked, places, num_listed)
+        place = start
+        while (num_listed < 0) & (place < tl.minimum(start + _PLACES, count)):
+            last_logit, last_id = _best_after(row, Cut(last_logit, last_id + 1))
+            logits, ids = (
+                tl.where(places == place, last_logit, logits),
+                tl.where(places == place, last_id, ids),
+            )
+            place += 1
+        is_shown = (
+            (places < count)
+            & (logits > MINUS_INF)
+            & ranked_before(logits, ids, edge)
+            & passes_min_p(logits, rule)
+        )
+        tl.store(output.top_token_ids + index * output.width + places, ids, is_shown)
+        logprobs = _logprobs(logits, ids, rule, mass, infinite_id)
+        tl.store(output.top_logprobs + index * output.width + places, logprobs, is_shown)
+        start += _PLACES
+    chosen = load_tokens(row, token_id)
+    ties_end = Cut(chosen, tl.where(chosen == edge.logit, edge.id, NO_ID))
+    rank = measure(row, tl.where(chosen >= least, num_listed, -1), ties_end, rule)[0]
+    return _logprobs(chosen, token_id, rule, mass, infinite_id), rank
+
+
+@triton.jit
+def _best_after(row: Row, cut: Cut) -> tl.tuple:
+    """Reads the whole row, for one whose ties are too many to list."""
+    best_logits, best_ids = tl.full([SPAN], MINUS_INF, tl.float32), tl.full([SPAN], NO_ID, tl.int32)
+    start = tl.zeros([], tl.int32)
+    while start < row.vocab_size:
+        ids = tl.multiple_of(start, SPAN) + tl.arange(0, SPAN)
+        logits = load_tokens(row, ids)
+        is_better = (logits > best_logits) & ~ranked_before(logits, ids, cut)
+        best_logits, best_ids = tl.where(is_better, logits, best_logits), tl.where(is_better, ids, best_ids)
+        start += SPAN
+    return winner(best_logits, best_ids)

@@ -1,0 +1,131 @@
+"""The count and mass ranked before a place, and the searches that rest on them.
+
+`num_listed` is the length of a shortlist that holds every token that matters, or -1 to read the whole row.
+"""
+
+import triton
+import triton.language as tl
+
+from tpu_spec.triton_kernels.groups import SCAN_WIDTH, THREADS, TRIPS_AT_ONCE, scan
+from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
+from tpu_spec.triton_kernels.ranking import (
+    MINUS_INF,
+    NO_ID,
+    Cut,
+    Rule,
+    fast_exp,
+    fixed,
+    float_of_rank,
+    floating,
+    is_outside,
+    masses_of,
+    ranked_before,
+)
+from tpu_spec.triton_kernels.row import Row, ids_of_run, load_run_of
+from tpu_spec.triton_kernels.shortlist import load_entries
+
+LIST_WIDTH = tl.constexpr(1024)
+_SPANS_PER_TRIP = tl.constexpr(4)  # so that their loads overlap
+# Wider than the rounding by which the groups' masses and the tokens' own can differ.
+MASS_SLACK = tl.constexpr(2.0**-16)
+
+
+@triton.jit
+def measure(row: Row, num_listed: tl.tensor, cut: Cut, rule: Rule) -> tl.tuple:
+    if num_listed >= 0:
+        counts, masses = tl.zeros([LIST_WIDTH], tl.int32), tl.zeros([LIST_WIDTH], tl.int64)
+        start = tl.zeros([], tl.int32)
+        while start < num_listed:
+            logits, ids = load_entries(row.scratch.listed, start + tl.arange(0, LIST_WIDTH), num_listed)
+            is_before = ranked_before(logits, ids, cut)
+            counts += is_before.to(tl.int32)
+            masses += fixed(tl.where(is_before, masses_of(logits, rule), 0.0))
+            start += LIST_WIDTH
+        count, mass = tl.sum(counts), tl.sum(masses)
+    elif row.is_adjusted:
+        count, mass = _measure_all(row, cut, rule, True)
+    else:
+        count, mass = _measure_all(row, cut, rule, False)
+    return count, floating(mass)
+
+
+@triton.jit
+def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.tuple:
+    """Adds span to span as floats, which is one fixed order, and only then turns to fixed point."""
+    cut_span = tl.minimum(cut.id, row.vocab_size) // SPAN * SPAN
+    end = tl.where(cut.logit >= rule.best, cut_span, row.vocab_size)
+    counts, masses = tl.zeros([GROUP_SIZE, LANES], tl.float32), tl.zeros([GROUP_SIZE, LANES], tl.float32)
+    start = tl.zeros([], tl.int32)
+    while start < end:
+        for span in tl.static_range(_SPANS_PER_TRIP):
+            logits = load_run_of(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
+            # Ties count in the spans before the cut's own, and there no id need be compared.
+            skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
+            scores = (logits - rule.best) * rule.scale
+            is_before = tl.where(
+                (logits >= cut.logit) & (logits != skipped) & ~(scores < rule.min_score), 1.0, 0.0
+            )
+            counts += is_before
+            masses += is_before * fast_exp(scores)
+        start += _SPANS_PER_TRIP * SPAN
+    is_tie = (load_run_of(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
+        ids_of_run(cut_span, GROUP_SIZE) < cut.id
+    )
+    num_ties = tl.sum(is_tie.to(tl.int32))
+    return tl.sum(counts).to(tl.int32) + num_ties, tl.sum(fixed(masses)) + num_ties * fixed(
+        masses_of(cut.logit, rule)
+    )
+
+
+@triton.jit
+def bound_mass_before(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
+    """Returns the least and the most mass before a token, from the summaries of its row alone."""
+    least, most = tl.zeros([THREADS, 4], tl.float32), tl.zeros([THREADS, 4], tl.float32)
+    start = tl.zeros([], tl.int32)
+    while start < row.num_groups:
+        for part in tl.static_range(TRIPS_AT_ONCE):
+            maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
+            shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
+            masses = masses_of(maxima, rule)
+            least += tl.where(maxima > cut.logit, masses, 0.0)
+            most += tl.where(maxima >= cut.logit, masses * shares, 0.0)
+        start += TRIPS_AT_ONCE * SCAN_WIDTH
+    return tl.sum(least) * (1 - MASS_SLACK), tl.sum(most) * (1 + MASS_SLACK) - masses_of(cut.logit, rule)
+
+
+@triton.jit
+def last_logit(
+    row: Row, num_listed: tl.tensor, least: tl.tensor, total_mass: tl.tensor, rule: Rule
+) -> tl.tensor:
+    """Returns the logit of the last token that top-k and top-p keep, or -inf. It is at least `least`."""
+    is_bfloat16: tl.constexpr = row.logits.dtype.element_ty == tl.bfloat16
+    num_bits = tl.where(~row.is_adjusted & is_bfloat16, 16, 32)
+    rank, step = tl.full([], -(2**31), tl.int32), tl.zeros([], tl.int32)
+    while step < num_bits:
+        trial = rank + (1 << (31 - step))
+        value = float_of_rank(trial, num_bits)
+        is_enough = value <= least
+        if (value > least) & (value <= rule.best):
+            count, mass = measure(row, num_listed, Cut(value, NO_ID), rule)
+            is_enough = is_outside(count, mass, total_mass, rule)
+        rank = tl.where(is_enough, trial, rank)
+        step += 1
+    return float_of_rank(rank, num_bits)
+
+
+@triton.jit
+def find_edge(
+    row: Row, num_listed: tl.tensor, least: tl.tensor, total_mass: tl.tensor, rule: Rule
+) -> tl.tuple:
+    """Returns the logit and id of the `Cut` that ends the kept set, and the mass before it."""
+    logit = last_logit(row, num_listed, least, total_mass, rule)
+    # Bisects for the first id that is outside, among the ties. The last trip measures there.
+    low, high = tl.zeros([], tl.int32), tl.where(logit > MINUS_INF, row.vocab_size, 0)
+    mass, is_open = total_mass, logit > MINUS_INF
+    while is_open:
+        is_open = high - low > 1
+        trial = tl.where(is_open, (low + high) // 2, high)
+        count, mass = measure(row, num_listed, Cut(logit, trial), rule)
+        is_past = is_outside(count, mass, total_mass, rule) | ~is_open
+        low, high = tl.where(is_past, low, trial), tl.where(is_past, trial, high)
+    return logit, high, mass
