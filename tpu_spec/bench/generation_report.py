@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpu_spec.bench.generation import Measurement
+from tpu_spec.bench.table import align
 
 
 def series(measurements: Sequence[Measurement]) -> dict[str, list[Measurement]]:
@@ -34,9 +35,7 @@ def format_table(measurements: Sequence[Measurement]) -> str:
         )
         for row in measurements
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines.append("")
+    lines = [*align(rows), ""]
     for name, best in fastest(measurements).items():
         caveat = "" if best.speedup > 1 else ", but no speculation is faster"
         lines.append(f"{name}: the best K is {best.num_speculative_tokens} ({best.speedup:.2f}x){caveat}.")

@@ -1,0 +1,64 @@
+"""`tpu-spec bench sample`, and the sorting sampler that it compares with."""
+
+import json
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests import oracle
+from tpu_spec import SamplingParams
+from tpu_spec.bench import workloads
+from tpu_spec.bench.sorting import sample_by_sorting
+from tpu_spec.cli.main import main
+
+
+@pytest.mark.slow
+def test_it_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    np.save(
+        tmp_path / "rows.npy", workloads.synthetic_rows(3, 100).astype(ml_dtypes.bfloat16).view(np.uint16)
+    )
+    files = [f"--logits={tmp_path}/rows.npy", f"--json={tmp_path}/times.json", f"--plot={tmp_path}/times.png"]
+    cases = ["--case", "top-k", "extras", "coupled"]
+    assert main(["bench", "sample", "--vocab-size=256", "--batch-size=2", *cases, *files]) == 0
+    top_k, extras, coupled = json.loads((tmp_path / "times.json").read_text())["timings"]
+    assert {"tpu-spec", "one read", "sorting"} <= top_k["microseconds"].keys()
+    assert extras["microseconds"].keys() == coupled["microseconds"].keys() == {"tpu-spec", "one read"}
+    ratio = extras["microseconds"]["tpu-spec"] / top_k["microseconds"]["tpu-spec"]
+    assert f" {ratio:.2f}\ncoupled" in capsys.readouterr().out
+    assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--logits=absent.npy", "absent.npy"),
+        ("--batch-size=0", "--batch-size"),
+        ("--plot=a.txt", "must end in"),
+    ],
+)
+def test_a_bad_flag_is_named(flag, message, capsys):
+    assert main(["bench", "sample", flag]) != 0
+    assert message in capsys.readouterr().err
+
+
+def test_widening_keeps_a_rows_best_tokens_and_adds_only_from_its_tail():
+    rows = workloads.synthetic_rows(2, 100).astype(ml_dtypes.bfloat16).astype(np.float32)
+    widened = workloads.widen(rows, 2, 1000).astype(np.float32)
+    np.testing.assert_array_equal(np.sort(widened)[:, -50:], np.sort(rows)[:, -50:])
+
+
+def test_the_sorting_sampler_draws_from_the_right_distribution():
+    row, fields = np.linspace(2, -2, 20, dtype=np.float32), {"top_k": 9, "top_p": 0.9, "min_p": 0.01}
+    columns = (np.full(20_000, value) for value in (0.8, *fields.values()))
+    counts = np.bincount(
+        sample_by_sorting(np.tile(row, (20_000, 1)), *columns, jax.random.key(0)), minlength=20
+    )
+    assert (
+        oracle.chi_square_p(counts, oracle.probabilities(row, SamplingParams(temperature=0.8, **fields)))
+        > 1e-3
+    )
+    assert (
+        oracle.chi_square_p(counts, oracle.probabilities(row, SamplingParams(temperature=1, **fields))) < 1e-6
+    )

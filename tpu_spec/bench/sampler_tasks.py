@@ -1,0 +1,66 @@
+"""The calls that `tpu-spec bench sample` times, with their arrays still on the host."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpu_spec.bench import workloads
+from tpu_spec.verification.verify import METHODS
+
+NUM_DRAFTS = 4
+# `sample` on as many rows as `verify` has.
+VERIFY_BASELINE = "rows-of-verify"
+CASE_NAMES = (*workloads.CASES, VERIFY_BASELINE, *METHODS)
+OURS, FLOOR, SORTING = "tpu-spec", "one read", "sorting"
+_DISTINCT_ROWS = 64
+
+
+class Task(NamedTuple):
+    case: str
+    batch_size: int
+    logits: np.ndarray  # bf16[B, V], or for `verify` [B, K + 1, V]
+    requests: dict[str, Any]  # for `from_params`
+    drafts: np.ndarray | None = None  # i32[B, K]
+    draft_logits: np.ndarray | None = None  # bf16[B, K, V]
+
+    @property
+    def has_rivals(self) -> bool:
+        """The other samplers take a temperature and filters, and nothing else."""
+        return self.case in workloads.CASES and not workloads.CASES[self.case].has_extras
+
+    def column(self, name: str) -> np.ndarray:  # [B]
+        values = [getattr(request, name) for request in self.requests["params"]]
+        return np.array(values, np.int32 if name == "top_k" else np.float32)
+
+
+def tasks(
+    rows: np.ndarray, cases: Sequence[str], batch_sizes: Sequence[int], vocab_size: int
+) -> Iterator[Task]:
+    pool = workloads.widen(rows, _DISTINCT_ROWS, vocab_size)
+    for name in cases:
+        case = workloads.CASES.get(name, workloads.CASES["top-k"])
+        target = case.reshape(pool)
+        drafter, drafts = _drafter_for(target) if name in METHODS else (target, target)
+        for batch_size in batch_sizes:
+            num_rows = batch_size * (1 if name in workloads.CASES else NUM_DRAFTS + 1)
+            picks: np.ndarray = np.arange(num_rows) % len(pool)
+            if name not in METHODS:
+                logits = target[picks]
+                yield Task(name, batch_size, logits, case.requests(logits))
+                continue
+            picks = picks.reshape(batch_size, -1)
+            logits, draft_logits = target[picks], None if name == "coupled" else drafter[picks[:, :-1]]
+            yield Task(
+                name, batch_size, logits, case.requests(logits[:, 0]), drafts[picks[:, :-1]], draft_logits
+            )
+
+
+def _drafter_for(target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N, V] -> [N, V], i32[N]
+    """Returns logits that are off by a nat or so, and a draw from each row."""
+    rng = np.random.default_rng(1)
+    logits = (target + rng.standard_normal(target.shape, np.float32)).astype(target.dtype)
+    gumbel = -np.log(rng.standard_exponential(target.shape, np.float32) + np.float32(1e-30))
+    return logits, (logits.astype(np.float32) / workloads.TEMPERATURE + gumbel).argmax(axis=1).astype(
+        np.int32
+    )
