@@ -1,1 +1,1 @@
-"""TPU kernels. `draw.draw` is the entry point."""
+"""TPU kernels. `draw` has the entry points."""

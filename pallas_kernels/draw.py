@@ -1,6 +1,7 @@
-"""The TPU draw: eight rows at a time come into VMEM once, and all the selection happens there."""
+"""Launches the TPU kernel: eight rows at a time come into VMEM once, and all the selection happens there."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,51 +12,16 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.noise import LANES, SPAN
-from tpu_spec.pallas_kernels import block, shortlist, whole_row
+from tpu_spec.pallas_kernels import block, kernel
 from tpu_spec.pallas_kernels.block import ROWS, TILE
+from tpu_spec.pallas_kernels.kernel import Results, Work
+from tpu_spec.pallas_kernels.list_adjust import Lists
+from tpu_spec.pallas_kernels.list_logprobs import RowLogprobs
+from tpu_spec.pallas_kernels.logits import Logits
 
-# A v4 has 16 MiB of VMEM. A larger block than this is not double-buffered, so that it fits there too.
+# A v4 has 16 MiB of VMEM. Larger blocks than this are not double-buffered, so that they fit there too.
 _MAX_DOUBLE_BUFFERED_BYTES = 6 << 20
 _SPARE_VMEM_BYTES = 3 << 20
-
-
-def _kernel(
-    logits_ref: Any,  # [8, spans * 4096]
-    table_ref: Any,  # i32[8, 6]
-    result_ref: Any,  # i32[8, 128]
-    maxima_ref: Any,
-    bounds_ref: Any,
-    *,
-    num_rows: int,
-    vocab_size: int,
-) -> None:
-    _blank_padding(logits_ref, vocab_size)
-    params = block.load_params(table_ref)
-    is_row = pl.program_id(0) * ROWS + lax.broadcasted_iota(jnp.int32, TILE, 0) < num_rows
-    # A row's path follows from that row alone, so its neighbours cannot change how its sums round.
-    has_small_k = is_row & (params.top_k > 0) & (params.top_k <= shortlist.MAX_TOP_K)
-
-    def from_shortlist() -> jax.Array:
-        token_ids, is_proven = shortlist.draw(logits_ref, params, has_small_k)
-        return jnp.where(is_proven, token_ids, -1.0)
-
-    token_ids = lax.cond(block.any_row(has_small_k), from_shortlist, lambda: block.filled(-1.0))
-    result_ref[...] = token_ids.astype(jnp.int32)
-    is_open = is_row & (token_ids < 0)
-
-    @pl.when(block.any_row(is_open))
-    def _from_whole_row() -> None:
-        results = whole_row.draw(logits_ref, maxima_ref, bounds_ref, params, is_open)
-        result_ref[...] = jnp.where(is_open, results, token_ids).astype(jnp.int32)
-
-
-def _blank_padding(logits_ref: Any, vocab_size: int) -> None:
-    """Writes -inf past the vocabulary, in the VMEM copy, so that no pass needs a mask."""
-    if vocab_size % SPAN:
-        start = vocab_size // LANES * LANES
-        tail = logits_ref[:, start:].astype(jnp.float32)
-        is_token = start + lax.broadcasted_iota(jnp.int32, tail.shape, 1) < vocab_size
-        logits_ref[:, start:] = jnp.where(is_token, tail, -jnp.inf).astype(logits_ref.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "interpret"))
@@ -67,29 +33,118 @@ def draw(
     interpret: Any = False,
 ) -> jax.Array:  # i32[R]
     """Returns each row's token, or minus its status."""
-    if logits.dtype not in (jnp.bfloat16, jnp.float32):
-        logits = logits.astype(jnp.float32)  # a TPU has no float16 vectors
-    num_rows, num_spans = len(logits), pl.cdiv(vocab_size, SPAN)
-    if num_rows < ROWS:  # XLA tiles so short an array differently
-        logits = jnp.pad(logits, ((0, ROWS - num_rows), (0, 0)))
-    num_blocks = pl.cdiv(num_rows, ROWS)
-    block_bytes = ROWS * num_spans * SPAN * logits.dtype.itemsize
+    work = Work(params, is_wanted=jnp.ones_like(params.top_k))
+    return draw_with_extras(logits[None], work, vocab_size=vocab_size, interpret=interpret).token_ids
+
+
+@functools.partial(jax.jit, static_argnames=("vocab_size", "is_block", "interpret"))
+def draw_with_extras(
+    logits: jax.Array,  # [P, B, >=V]: P positions of B requests
+    work: Work,  # [B * P] each, request by request
+    lists: Lists | None = None,  # [B, any] each
+    banned: jax.Array | None = None,  # i32[P, B, spans * 128]: a bit for each token
+    draft_logits: jax.Array | None = None,  # [P - 1, B, >=V]
+    first_request: jax.Array | None = None,  # i32[], a multiple of 8
+    *,
+    vocab_size: int,
+    is_block: bool = False,
+    interpret: Any = False,
+) -> Results:  # [B * P] each, and the top logprobs [B * P, 128]
+    """A [P, B, ...] array may hold more requests than `work`. It is then read from `first_request` on."""
+    num_positions, num_rows = len(logits), len(work.is_wanted)
+    num_requests, width = num_rows // num_positions, pl.cdiv(vocab_size, SPAN) * SPAN
+    given = [array for array in (logits, draft_logits) if array is not None]
+    arrays = [_readable(array) for array in given]
+    in_hbm = lists, banned = jax.tree.map(_in_whole_tiles, (lists, banned))
+    table, load = _pack(work, ROWS * num_positions)
+    offsets = [] if first_request is None else [first_request[None] // ROWS]
+
+    def block_of(array: Any, index: jax.Array, offset_refs: tuple[Any, ...]) -> jax.Array:
+        return offset_refs[0][0] + index if offset_refs and array.shape[-2] > num_requests else index
+
+    def run_block(*refs: Any) -> None:
+        logits_refs, table_ref, (list_refs, banned_ref), *result_refs, scratch = refs[len(offsets) :]
+
+        def own_requests(ref: Any, *position: jax.Array) -> Any:
+            first = block_of(ref, pl.program_id(0), refs[: len(offsets)]) * ROWS
+            return ref.at[(*position, pl.ds(pl.multiple_of(first, ROWS), ROWS))]
+
+        list_refs = jax.tree.map(own_requests, list_refs)
+        banned_ref = None if banned_ref is None else own_requests(banned_ref, pl.program_id(1))
+        rows = [Logits.of(ref, vocab_size, bool(interpret)) for ref in logits_refs]
+        own_rows = pl.ds(pl.program_id(1), ROWS, num_positions) if num_positions > 1 else slice(None)
+        *scalars, logprobs = kernel.draw_block(
+            rows, load(table_ref[own_rows, :]), list_refs, banned_ref, scratch, is_block=is_block
+        )
+        packed = block.filled(0)
+        for lane, scalar in enumerate([*scalars, logprobs.sampled, logprobs.rank]):
+            packed = jnp.where(block.lanes() == lane, scalar, packed)
+        for ref, tile in zip(
+            result_refs, [packed, logprobs.top_token_ids, logprobs.top_logprobs], strict=True
+        ):
+            ref[own_rows, :] = tile
+
+    def logits_spec(array: jax.Array) -> pl.BlockSpec:
+        def place(index: jax.Array, position: jax.Array, *offset_refs: Any) -> tuple[Any, ...]:
+            return jnp.minimum(position, len(array) - 1), block_of(array, index, offset_refs), 0
+
+        return pl.BlockSpec((None, ROWS, width), place, pipeline_mode=pl.Buffered(num_buffers))
+
+    def per_row_spec(columns: int) -> pl.BlockSpec:
+        return pl.BlockSpec((ROWS * num_positions, columns), lambda index, *_: (index, 0))
+
+    block_bytes = ROWS * width * sum(array.dtype.itemsize for array in arrays)
     num_buffers = 2 if block_bytes <= _MAX_DOUBLE_BUFFERED_BYTES else 1
-    table = jnp.pad(params.table(), ((0, -num_rows % ROWS), (0, 0)))
-    results = pl.pallas_call(
-        functools.partial(_kernel, num_rows=num_rows, vocab_size=vocab_size),
-        out_shape=jax.ShapeDtypeStruct((num_blocks * ROWS, LANES), jnp.int32),
-        grid=(num_blocks,),
-        in_specs=[
-            pl.BlockSpec((ROWS, num_spans * SPAN), lambda i: (i, 0), pipeline_mode=pl.Buffered(num_buffers)),
-            pl.BlockSpec((ROWS, table.shape[1]), lambda i: (i, 0)),
-        ],
-        out_specs=pl.BlockSpec(TILE, lambda i: (i, 0)),
-        scratch_shapes=[pltpu.VMEM((num_spans, *TILE), jnp.float32)] * 2,
+    list_bytes = sum(ROWS * x.shape[1] * x.dtype.itemsize for x in lists or ())
+    outputs = pl.pallas_call(
+        run_block,
+        out_shape=[jax.ShapeDtypeStruct((len(table), LANES), jnp.float32)] * 3,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(offsets),
+            grid=(pl.cdiv(num_requests, ROWS), num_positions),
+            in_specs=[
+                [logits_spec(array) for array in given],
+                per_row_spec(table.shape[1]),
+                # These stay in HBM, and only a block that needs them fetches them.
+                jax.tree.map(lambda _: pl.BlockSpec(memory_space=pltpu.HBM), in_hbm),
+            ],
+            out_specs=[per_row_spec(LANES)] * 3,
+            scratch_shapes=[kernel.Scratch.shapes(width, lists)],
+        ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",), vmem_limit_bytes=num_buffers * block_bytes + _SPARE_VMEM_BYTES
+            dimension_semantics=("parallel", "arbitrary"),
+            vmem_limit_bytes=num_buffers * block_bytes + list_bytes + _SPARE_VMEM_BYTES,
         ),
         interpret=interpret,
         name="tpu_spec_draw",
-    )(logits, table)
-    return results[:num_rows, 0]
+    )(*offsets, arrays, table, in_hbm)
+    scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
+    token_ids, is_open, passes, sampled, rank = scalars[:, :5].T
+    logprobs = RowLogprobs(sampled, rank.astype(jnp.int32), top_ids.astype(jnp.int32), top_logprobs)
+    return Results(token_ids.astype(jnp.int32), is_open > 0, passes > 0, logprobs)
+
+
+def _in_whole_tiles(array: jax.Array) -> jax.Array:
+    padding = [(0, -size % multiple) for size, multiple in zip(array.shape[-2:], TILE, strict=True)]
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + padding)
+
+
+def _readable(logits: jax.Array) -> jax.Array:  # [P, B, >=V]
+    if logits.dtype not in (jnp.bfloat16, jnp.float32):
+        logits = logits.astype(jnp.float32)  # a TPU has no float16 vectors
+    # XLA tiles an array of fewer rows differently.
+    return jnp.pad(logits, ((0, 0), (0, max(ROWS - logits.shape[1], 0)), (0, 0)))
+
+
+def _pack(work: Work, block_rows: int) -> tuple[jax.Array, Callable[[jax.Array], Work]]:
+    """Returns the fields' bits as the columns of one table, and how to turn eight of its rows into tiles."""
+    work = work._replace(params=work.params._replace(top_k=work.params.top_k.astype(jnp.float32)))
+    columns, structure = jax.tree.flatten(work)
+    dtypes = [column.dtype for column in columns]
+
+    def load(rows: jax.Array) -> Work:
+        tiles = (jnp.broadcast_to(rows[:, i : i + 1], TILE) for i in range(len(dtypes)))
+        return jax.tree.unflatten(structure, map(lax.bitcast_convert_type, tiles, dtypes))
+
+    table = jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in columns], axis=1)
+    return jnp.pad(table, ((0, -len(table) % block_rows), (0, -len(columns) % LANES))), load

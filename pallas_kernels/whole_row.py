@@ -5,57 +5,71 @@ perturbed scores, so that noise is made only for each lane's most promising grou
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.experimental.pallas import tpu as pltpu
 
 from tpu_spec import noise
 from tpu_spec.float_order import largest_float
 from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.noise import GROUP_SIZE, LANES, SPAN
+from tpu_spec.noise import SPAN
 from tpu_spec.pallas_kernels import block
-from tpu_spec.pallas_kernels.block import NO_ID, Token, any_row, filled, ones_where, row_max, row_sum
-from tpu_spec.pallas_kernels.draw_and_check import Candidates, draw_and_check
+from tpu_spec.pallas_kernels.block import NO_ID, Tiles, Token, filled, ones_where
+from tpu_spec.pallas_kernels.candidates import Candidates
+from tpu_spec.pallas_kernels.logits import RUNS_PER_SPAN, Logits, ids_of_run, run_of
 
-_Pair = tuple[jax.Array, jax.Array]
+
+class Scratch(NamedTuple):
+    """One value per group, f32[spans, 8, 128] each."""
+
+    maxima: Any
+    bounds: Any
+
+    @classmethod
+    def shapes(cls, width: int) -> Self:
+        return cls(*[pltpu.VMEM((width // SPAN, *block.TILE), jnp.float32)] * 2)
 
 
 def draw(
-    logits_ref: Any,
-    maxima_ref: Any,  # scratch, f32[spans, 8, 128]
-    bounds_ref: Any,  # scratch, f32[spans, 8, 128]
-    params: DrawParams,
-    is_wanted: jax.Array,
+    row: Logits, scratch: Scratch, params: DrawParams, is_wanted: jax.Array, kept_mass: jax.Array
 ) -> jax.Array:
-    """Returns each row's id, or minus its status."""
-
-    def keep_maxima(span: jax.Array, logits: jax.Array, lane_best: jax.Array) -> jax.Array:
-        maxima_ref[span] = maxima = jnp.max(logits, axis=0)
-        return jnp.maximum(lane_best, maxima)
-
-    lane_best = block.fold_spans(logits_ref, keep_maxima, filled(-jnp.inf))
-    best, has_nan = row_max(lane_best), block.row_has(jnp.isnan(lane_best))
+    """Returns each row's id, or minus its status. `kept_mass` is 0 where it is not known yet."""
+    lane_best = _keep_group_maxima(row, scratch.maxima)
+    best, has_nan = block.row_max(lane_best), block.row_has(jnp.isnan(lane_best))
     is_random = (params.scale > 0) & (jnp.abs(best) < jnp.inf) & ~has_nan
 
     def first_best() -> jax.Array:
-        logits, ids = _gather_groups(logits_ref, _first_span_with(maxima_ref[...], lane_best))
-        return block.row_min(jnp.where(logits == best, ids.astype(jnp.float32), NO_ID))
+        def lowest_id(members: Token, lowest: jax.Array) -> jax.Array:
+            return jnp.minimum(lowest, jnp.min(jnp.where(members.logit == best, members.id, NO_ID), axis=0))
+
+        spans = _first_span_with(scratch.maxima[...], lane_best)
+        return block.row_min(_fold_members(row, spans, lowest_id, filled(NO_ID)))
 
     def drawn() -> jax.Array:
-        return _draw_random(logits_ref, maxima_ref, bounds_ref, params, best, is_wanted & is_random)
+        return _draw_random(row, scratch, params, best, is_wanted & is_random, kept_mass)
 
     token_id = jnp.where(
-        is_random, _if_any(is_wanted & is_random, drawn), _if_any(is_wanted & ~is_random, first_best)
+        is_random,
+        block.if_any(is_wanted & is_random, drawn, best),
+        block.if_any(is_wanted & ~is_random, first_best, best),
     )
     token_id = jnp.where(best == -jnp.inf, -float(Status.NO_TOKEN_LEFT), token_id)
     return jnp.where(has_nan, -float(Status.NAN_LOGITS), token_id)
 
 
-def _if_any(is_needed: jax.Array, compute: Callable[[], Any], *, num_results: int = 1) -> Any:
-    unused = filled(0.0) if num_results == 1 else (filled(0.0),) * num_results
-    return lax.cond(any_row(is_needed), compute, lambda: unused)
+def _keep_group_maxima(row: Logits, maxima_ref: Any) -> jax.Array:
+    """Returns each lane's largest logit."""
+
+    def keep_span(span: jax.Array, lane_best: jax.Array) -> jax.Array:
+        def add_run(index: jax.Array, maxima: jax.Array) -> jax.Array:
+            return jnp.maximum(maxima, jnp.max(row.run(span * RUNS_PER_SPAN + index), axis=0))
+
+        maxima_ref[span] = maxima = row.loop(RUNS_PER_SPAN, add_run, filled(-jnp.inf), unroll=RUNS_PER_SPAN)
+        return jnp.maximum(lane_best, maxima)
+
+    return row.loop(row.width // SPAN, keep_span, filled(-jnp.inf), unroll=2)
 
 
 def _first_span_with(per_span: jax.Array, value: jax.Array) -> jax.Array:  # i32[8, 128]
@@ -63,84 +77,92 @@ def _first_span_with(per_span: jax.Array, value: jax.Array) -> jax.Array:  # i32
     return jnp.min(jnp.where(per_span == value, spans, len(per_span) - 1.0), axis=0).astype(jnp.int32)
 
 
-def _gather_groups(logits_ref: Any, spans: jax.Array) -> _Pair:  # f32 and i32 [32, 8, 128]
-    """Returns the logits and ids of one group per row and lane. A TPU cannot gather, so this is a pass."""
-    logits = block.fold_spans(
-        logits_ref,
-        lambda span, logits, gathered: jnp.where(spans == span, logits, gathered),
-        jnp.zeros((GROUP_SIZE, *block.TILE), jnp.float32),
-    )
-    return logits, spans * SPAN + block.lanes() + block.tile_indices(GROUP_SIZE) * LANES
+def _fold_members(
+    row: Logits, spans: jax.Array, step: Callable[[Token, Tiles], Tiles], initial: Tiles
+) -> Tiles:
+    """Folds `step` over the members of one group per row and lane, a run at a time. This is a pass."""
+
+    def visit(index: jax.Array, carry: Tiles) -> Tiles:
+        runs = spans * RUNS_PER_SPAN + index
+        logits = row.gather_runs(runs, first=index, stride=RUNS_PER_SPAN)
+        return step(Token(logits, ids_of_run(runs).astype(jnp.float32)), carry)
+
+    return row.loop(RUNS_PER_SPAN, visit, initial, unroll=1)
 
 
 def _draw_random(
-    logits_ref: Any,
-    maxima_ref: Any,
-    bounds_ref: Any,
+    row: Logits,
+    scratch: Scratch,
     params: DrawParams,
     best: jax.Array,
     is_wanted: jax.Array,
+    known_mass: jax.Array,
 ) -> jax.Array:
-    has_k = is_wanted & (params.top_k > 0)
-    floor = jnp.where(has_k, _if_any(has_k, lambda: _kth_logit(logits_ref, params.top_k)), -jnp.inf)
-    candidates = Candidates(params, best, floor)
+    has_k, has_p = is_wanted & (params.top_k > 0), is_wanted & (params.top_p < 1)
+    floor, count_above = block.if_any(has_k, lambda: _kth_logit(row, params.top_k), (best, best))
+    candidates = Candidates(params, best, jnp.where(has_k, floor, -jnp.inf))
 
-    def count_and_mass(marks: Callable[[jax.Array, jax.Array], jax.Array]) -> _Pair:
-        def add_span(span: jax.Array, logits: jax.Array, totals: _Pair) -> _Pair:
-            is_marked = marks(span, logits)
-            masses = jnp.where(is_marked, candidates.masses(logits), 0.0)
-            return totals[0] + jnp.sum(ones_where(is_marked), axis=0), totals[1] + jnp.sum(masses, axis=0)
+    def kept_mass() -> jax.Array:
+        mass = row.sum(lambda _, run: jnp.where(run > candidates.floor, candidates.masses(run), 0.0))
+        return candidates.kept_mass(jnp.where(has_k, count_above, 0.0), mass)
 
-        count, mass = block.fold_spans(logits_ref, add_span, (filled(0.0), filled(0.0)))
-        return row_sum(count), row_sum(mass)
+    total = jnp.where(known_mass > 0, known_mass, block.if_any(has_p & (known_mass == 0), kept_mass, best))
 
-    def count_and_mass_before(token: Token, is_needed: jax.Array) -> _Pair:
-        def is_before(span: jax.Array, logits: jax.Array) -> jax.Array:
-            offset = token.id.astype(jnp.int32) - span * SPAN - block.lanes()
-            is_lower_id = block.tile_indices(GROUP_SIZE) * LANES < offset
-            return (logits > token.logit) | ((logits == token.logit) & is_lower_id)
+    def attempt(state: tuple[Token, jax.Array]) -> tuple[Token, jax.Array]:
+        refused, is_open = state[0], state[1] > 0
+        bounds = _group_bounds(scratch.maxima[...], candidates, refused)
+        scratch.bounds[...] = jnp.where(is_open, bounds, -jnp.inf)
+        token = _best_in_groups(row, scratch.bounds, candidates, refused)
 
-        return _if_any(is_needed, lambda: count_and_mass(is_before), num_results=2)
+        def sum_before(is_needed: jax.Array, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
+            summed = block.if_any(is_needed, lambda: _sum_before(row, token, term), best)
+            return jnp.where(is_needed, summed, 0.0)
 
-    kept_mass = _if_any(
-        is_wanted & (params.top_p < 1),
-        lambda: candidates.kept_mass(*count_and_mass(lambda _, logits: logits > floor)),
-    )
+        # Top-k cuts no candidate but one that ties with the k-th.
+        count = sum_before(is_open & has_k & (token.logit == floor), jnp.ones_like)
+        mass = sum_before(is_open & has_p, candidates.masses_without_min_p)
+        return token, ones_where(candidates.is_cut(count, mass, total))
 
-    def draw_before(refused: Token, is_open: jax.Array) -> Token:
-        bounds_ref[...] = jnp.where(is_open, _group_bounds(maxima_ref[...], candidates, refused), -jnp.inf)
-        return _best_in_groups(logits_ref, bounds_ref, candidates, refused)
-
-    return draw_and_check(params, is_wanted, kept_mass, draw_before, count_and_mass_before)
+    after_all = Token(filled(-jnp.inf), filled(NO_ID))
+    return block.while_any(lambda state: state[1] > 0, attempt, (after_all, ones_where(is_wanted)))[0].id
 
 
-def _kth_logit(logits_ref: Any, top_k: jax.Array) -> jax.Array:
+def _sum_before(row: Logits, token: Token, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Returns the sum of `term(logit)` over the tokens that rank before `token`."""
+    token_id = token.id.astype(jnp.int32)
+    own_run = run_of(token_id)
+    is_lower_id = ids_of_run(own_run) < token_id
+
+    def terms(index: jax.Array, run: jax.Array) -> jax.Array:
+        wins_ties = (index < own_run) | ((index == own_run) & is_lower_id)
+        return jnp.where((run > token.logit) | ((run == token.logit) & wins_ties), term(run), 0.0)
+
+    return row.sum(terms)
+
+
+def _kth_logit(row: Logits, top_k: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns it, and how many logits are larger."""
+
     def reaches_k(value: jax.Array) -> jax.Array:
-        counts = block.fold_spans(
-            logits_ref,
-            lambda _, logits, count: count + jnp.sum(ones_where(logits >= value), axis=0),
-            filled(0.0),
-        )
-        return row_sum(counts) >= top_k
+        return row.sum(lambda _, run: ones_where(run >= value)) >= top_k
 
-    return largest_float(reaches_k, top_k, num_bits=8 * logits_ref.dtype.itemsize)
+    floor = largest_float(reaches_k, top_k, num_bits=row.num_bits)
+    return floor, row.sum(lambda _, run: ones_where(run > floor))
 
 
 def _group_bounds(maxima: jax.Array, candidates: Candidates, refused: Token) -> jax.Array:
     """Returns the most that any candidate of each group, ranked before `refused`, can score."""
-    params = candidates.params
+    key = (candidates.params.key_left, candidates.params.key_right)
     groups = block.tile_indices(len(maxima)) * SPAN + block.lanes()
     # No member ranks before the group's largest logit at the group's lowest id.
-    can_win = candidates.include(maxima) & block.ranked_before(
-        Token(maxima, groups.astype(jnp.float32)), refused
+    is_before = block.ranked_before(Token(maxima, groups.astype(jnp.float32)), refused)
+    largest_gumbel = -jnp.log(noise.group_minimum(key, groups.astype(jnp.uint32)))
+    return jnp.where(
+        candidates.include(maxima) & is_before, candidates.scores(maxima) + largest_gumbel, -jnp.inf
     )
-    largest_gumbel = -jnp.log(
-        noise.group_minimum((params.key_left, params.key_right), groups.astype(jnp.uint32))
-    )
-    return jnp.where(can_win, candidates.scores(maxima) + largest_gumbel, -jnp.inf)
 
 
-def _best_in_groups(logits_ref: Any, bounds_ref: Any, candidates: Candidates, refused: Token) -> Token:
+def _best_in_groups(row: Logits, bounds_ref: Any, candidates: Candidates, refused: Token) -> Token:
     """Opens each lane's most promising group, again and again until no bound beats the winner."""
     key = (candidates.params.key_left, candidates.params.key_right)
 
@@ -149,14 +171,19 @@ def _best_in_groups(logits_ref: Any, bounds_ref: Any, candidates: Candidates, re
         bounds = bounds_ref[...]
         spans = _first_span_with(bounds, lane_bound)
         bounds_ref[...] = bounds = jnp.where(block.tile_indices(len(bounds)) == spans, -jnp.inf, bounds)
-        logits, ids = _gather_groups(logits_ref, spans)
-        members, groups = Token(logits, ids.astype(jnp.float32)), ids[0].astype(jnp.uint32)
-        gumbel = noise.member_gumbel(
-            key, ids.astype(jnp.uint32), noise.group_minimum(key, groups), noise.holder_of(key, groups)
-        )
-        competes = (lane_bound > score) & candidates.include(logits) & block.ranked_before(members, refused)
-        challenger = block.winner(jnp.where(competes, candidates.scores(logits) + gumbel, -jnp.inf), members)
-        return *block.select(challenger[0] > score, challenger, (score, token)), jnp.max(bounds, axis=0)
+        groups = (spans * SPAN + block.lanes()).astype(jnp.uint32)
+        minimum, holder = noise.group_minimum(key, groups), noise.holder_of(key, groups)
+
+        def challenge(members: Token, leader: tuple[jax.Array, Token]) -> tuple[jax.Array, Token]:
+            ids, logits = members.id.astype(jnp.int32).astype(jnp.uint32), members.logit
+            perturbed = candidates.scores(logits) + noise.member_gumbel(key, ids, minimum, holder)
+            competes = (
+                (lane_bound > score) & candidates.include(logits) & block.ranked_before(members, refused)
+            )
+            challenger = block.winner(jnp.where(competes, perturbed, -jnp.inf), members)
+            return block.select(challenger[0] > leader[0], challenger, leader)
+
+        return *_fold_members(row, spans, challenge, (score, token)), jnp.max(bounds, axis=0)
 
     initial = (filled(-jnp.inf), refused, jnp.max(bounds_ref[...], axis=0))
-    return lax.while_loop(lambda state: any_row(state[2] > state[0]), open_groups, initial)[1]
+    return block.while_any(lambda state: state[2] > state[0], open_groups, initial)[1]

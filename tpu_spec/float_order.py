@@ -11,7 +11,7 @@ def largest_float(
     holds: Callable[[jax.Array], jax.Array],
     like: jax.Array,
     *,
-    num_bits: int = 32,
+    num_bits: int | jax.Array = 32,
 ) -> jax.Array:
     """Returns, for each element of `like`, the largest float32 for which `holds` is true.
 
@@ -23,14 +23,14 @@ def largest_float(
         # The sum wraps on purpose: adding the top bit to the lowest integer gives 0.
         trial = rank + (jnp.int32(1) << (31 - step))
         value = _float_of_rank(trial, num_bits)
-        is_below_all = (trial < 0) & jnp.isnan(value)
+        is_below_all = (trial < 0) & ~(value > -jnp.inf)  # -inf, and the NaNs that rank below it
         return jnp.where(holds(value) | is_below_all, trial, rank)
 
     lowest = jnp.full(like.shape, jnp.iinfo(jnp.int32).min, jnp.int32)
     return _float_of_rank(lax.fori_loop(0, num_bits, narrow, lowest), num_bits)
 
 
-def _float_of_rank(rank: jax.Array, num_bits: int) -> jax.Array:
+def _float_of_rank(rank: jax.Array, num_bits: int | jax.Array) -> jax.Array:
     """Maps integers to floats in the same order. Negative floats count downwards, so their bits flip."""
     magnitude_bits = 0x7FFFFFFF >> (32 - num_bits) << (32 - num_bits)
     return lax.bitcast_convert_type(jnp.where(rank < 0, rank ^ magnitude_bits, rank), jnp.float32)

@@ -16,6 +16,7 @@ from tpu_spec.metadata.sampling_metadata import (
     stop_token_ids_of,
     tables_of,
 )
+from tpu_spec.noise import LANES
 
 _ENTRIES_PER_STEP = 64
 
@@ -52,7 +53,7 @@ def adjust_columns(
     settings, tables = settings_of(meta), tables_of(meta)
     logits = _when(
         jnp.any(settings.has_allowed_ids) | _restricts(grammar_bitmask),
-        lambda x: _apply_bitmasks(x, settings, tables, grammar_bitmask, first_id),
+        lambda x: _apply_bitmasks(x, disallowed_words(meta, grammar_bitmask, first_id, x.shape[1])),
         logits,
     )
     logits = _when(
@@ -85,18 +86,22 @@ def _banned(logits: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(logits), logits, -jnp.inf)
 
 
-def _apply_bitmasks(
-    logits: jax.Array,
-    settings: Settings,
-    tables: Tables,
+def disallowed_words(
+    meta: TPUSupportedSamplingMetadata,
     grammar_bitmask: jax.Array | None,
     first_id: jax.Array | int,
-) -> jax.Array:
-    width = logits.shape[1]
-    disallowed = _words_from(tables.disallowed, first_id, width, -settings.has_allowed_ids[:, None])
-    if grammar_bitmask is not None:
-        disallowed |= ~_words_from(lax.bitcast_convert_type(grammar_bitmask, jnp.int32), first_id, width, 0)
-    return jnp.where(_unpack_bits(disallowed, width), _banned(logits), logits)
+    width: int,
+) -> jax.Array:  # i32[R, width / 32]
+    """Returns a bit for each token from `first_id` on that the grammar or `allowed_token_ids` leaves out."""
+    fill = -settings_of(meta).has_allowed_ids[:, None]
+    disallowed = _words_from(tables_of(meta).disallowed, first_id, width, fill)
+    if grammar_bitmask is None:
+        return disallowed
+    return disallowed | ~_words_from(lax.bitcast_convert_type(grammar_bitmask, jnp.int32), first_id, width, 0)
+
+
+def _apply_bitmasks(logits: jax.Array, disallowed: jax.Array) -> jax.Array:
+    return jnp.where(_unpack_bits(disallowed, logits.shape[1]), _banned(logits), logits)
 
 
 def _words_from(words: jax.Array, first_id: jax.Array | int, width: int, fill: jax.Array | int) -> jax.Array:
@@ -109,8 +114,15 @@ def _words_from(words: jax.Array, first_id: jax.Array | int, width: int, fill: j
 
 
 def _unpack_bits(words: jax.Array, vocab_size: int) -> jax.Array:  # i32[R, V / 32] -> bool[R, V]
-    bits = (words[:, :, None] >> jnp.arange(32)) & 1
-    return (bits != 0).reshape(len(words), -1)[:, :vocab_size]
+    def unpack(words: jax.Array) -> jax.Array:
+        return ((words[:, :, None] >> jnp.arange(32)) & 1 != 0).reshape(len(words), -1)
+
+    def tile_by_tile(words: jax.Array) -> jax.Array:
+        """A TPU's compiler unrolls this reshape, which for a whole row takes it many seconds."""
+        tiles = jnp.pad(words, ((0, 0), (0, -words.shape[1] % LANES))).reshape(len(words), -1, LANES)
+        return lax.map(unpack, tiles.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(words), -1)[:, :vocab_size]
+
+    return lax.platform_dependent(words, tpu=tile_by_tile, default=lambda x: unpack(x)[:, :vocab_size])
 
 
 def _edit(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.sampling import backends
-from tpu_spec.sampling.rows import Options
+from tpu_spec.sampling.described_rows import Options
 from tpu_spec.sampling.sharded.placement import Placement, all_rows
 
 Results = TypeVar("Results")

@@ -9,6 +9,7 @@ draft only if the two agree, which is exact too.
 """
 
 import operator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +17,33 @@ from jax import lax
 
 from tpu_spec import noise
 from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.sampling.described_rows import Rows
 from tpu_spec.sampling.row_blocks import read_part
-from tpu_spec.sampling.rows import Rows
 from tpu_spec.sampling.whole_rows import RowOperations
 
 
-def redirect_to_residual(
+class DraftsWithLogits(NamedTuple):
+    """A `sampling.described_rows.RatioTest`."""
+
+    draft_token_ids: jax.Array  # i32[B, K], -1 from the first missing draft on
+    draft_logits: jax.Array  # [B, K, >=V]
+    is_block: bool
+
+    def redirect(
+        self, logits: jax.Array, rows: Rows, row: RowOperations
+    ) -> tuple[jax.Array, DrawParams, jax.Array]:
+        return _redirect_to_residual(logits, rows, row, **self._asdict())
+
+
+def _redirect_to_residual(
     logits: jax.Array,  # f32[R, V]: a chunk's adjusted target logits
     rows: Rows,
     row: RowOperations,
     *,
-    draft_token_ids: jax.Array,  # i32[B, K], -1 from the first missing draft on
-    draft_logits: jax.Array,  # [B, K, >=V]
+    draft_token_ids: jax.Array,
+    draft_logits: jax.Array,
     is_block: bool,
 ) -> tuple[jax.Array, DrawParams, jax.Array]:
-    """A `sampling.rows.Redirect`."""
     num_drafts, vocab_size = draft_token_ids.shape[1], row.vocab_size
     slot = (rows.request, jnp.minimum(rows.offset, num_drafts - 1))
     draft = jnp.where(rows.offset < num_drafts, draft_token_ids[slot], -1)

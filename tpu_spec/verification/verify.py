@@ -19,9 +19,10 @@ from tpu_spec.metadata.sampling_metadata import (
     settings_of,
 )
 from tpu_spec.sampling import arguments
+from tpu_spec.sampling.described_rows import Options, Rows, for_each_row
 from tpu_spec.sampling.gpu_call import or_triton
 from tpu_spec.sampling.logprobs import Logprobs, only_where
-from tpu_spec.sampling.rows import Options, Rows, key_words
+from tpu_spec.sampling.rows import key_words
 from tpu_spec.sampling.sharded.placement import (
     Placement,
     VocabAxis,
@@ -31,7 +32,7 @@ from tpu_spec.sampling.sharded.placement import (
     run_placed,
 )
 from tpu_spec.sampling.sharded.rows import draw_rows
-from tpu_spec.verification.ratio_tests import redirect_to_residual
+from tpu_spec.verification.ratio_tests import DraftsWithLogits
 
 METHODS = ("coupled", "rejection", "block")
 
@@ -110,6 +111,7 @@ def verify(
         logprobs_mode=logprobs_mode,
         implementation=implementation,
         max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
+        is_ragged=cu_num_logits is not None,
     )
     if method == "coupled" or not num_drafts:
         draft_logits = None
@@ -177,30 +179,30 @@ def _verify_part(
     row_ids = jnp.arange(math.prod(logits.shape[:-1]) * num_row_shards(by_row))
     slots = jnp.arange(num_drafts + 1)
     if cu_num_logits is None:
-        cu_num_logits, request = jnp.arange(num_reqs + 1) * (num_drafts + 1), row_ids // (num_drafts + 1)
+        cu_num_logits = jnp.arange(num_reqs + 1) * (num_drafts + 1)
+        request, offset = jnp.divmod(row_ids, num_drafts + 1)
     else:
         cu_num_logits = cu_num_logits.astype(jnp.int32)
         request = jnp.sum(row_ids[:, None] >= cu_num_logits[1:-1], axis=1)
+        offset = row_ids - cu_num_logits[request]
     num_rows = jnp.diff(cu_num_logits)
     is_draft = leading_run(drafts >= 0) & (slots[1:] < num_rows[:, None])
     drafts = jnp.where(is_draft, drafts.astype(jnp.int32), -1)
 
-    redirect = None
-    if draft_logits is not None:
-        redirect = functools.partial(
-            redirect_to_residual,
-            draft_token_ids=drafts,
-            draft_logits=draft_logits,
-            is_block=method == "block",
-        )
-    rows = _describe_rows(meta, positions, request, row_ids - cu_num_logits[request], method, options)
+    ratio_test = None if draft_logits is None else DraftsWithLogits(drafts, draft_logits, method == "block")
+    rows = _describe_rows(meta, positions, request, offset, method, options)
     runs = cu_num_logits if num_row_shards(by_row) == 1 else jnp.arange(len(logits) + 1)
     per_row = draw_rows(
-        placement, logits, own_rows(by_row, rows), runs, meta, drafts, grammar_bitmask, options, redirect
+        placement, logits, own_rows(by_row, rows), runs, meta, drafts, grammar_bitmask, options, ratio_test
     )
     per_row = all_rows(by_row, per_row)
-    row_of_slot = cu_num_logits[:-1, None] + slots
-    results, logprobs = jax.tree.map(lambda x: jnp.take(x, row_of_slot, axis=0, mode="clip"), per_row)
+
+    def by_slot(values: jax.Array) -> jax.Array:  # [R, ...] -> [B, K + 1, ...]
+        if options.is_ragged:
+            return jnp.take(values, cu_num_logits[:-1, None] + slots, axis=0, mode="clip")
+        return values.reshape(num_reqs, len(slots), *values.shape[1:])
+
+    results, logprobs = jax.tree.map(by_slot, per_row)
 
     is_misshapen = (num_rows < 0) | (num_rows > num_drafts + 1) | (cu_num_logits[1:] > len(row_ids))
     results = jnp.where(is_misshapen[:, None], -Status.TOO_MANY_ROWS, results)
@@ -218,8 +220,8 @@ def _describe_rows(
     method: str,
     options: Options,
 ) -> Rows:
-    settings = jax.tree.map(lambda column: column[request], settings_of(meta))
-    first_position = positions[request]
+    row_meta, first_position = for_each_row((meta, positions), request, options)
+    settings = settings_of(row_meta)
     if method == "coupled":
         key = noise.row_key(*key_words(settings, jnp.zeros_like(offset), first_position + offset))
     else:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.sampling import adjust, chunks, rows
+from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, history_of_rows
 from tpu_spec.sampling.logprobs import Logprobs
 from tpu_spec.sampling.row_blocks import slice_rows
-from tpu_spec.sampling.rows import Options, Redirect, Rows, history_of_rows
 from tpu_spec.sampling.sharded.draw import draw, filter_logits
 from tpu_spec.sampling.sharded.logprobs import compute_logprobs
 from tpu_spec.sampling.sharded.placement import Placement
@@ -26,12 +26,12 @@ def draw_rows(
     draft_token_ids: jax.Array,  # i32[B, K]
     grammar_bitmask: jax.Array | None,  # one mask, for the whole vocabulary, per row of logits
     options: Options,
-    redirect: Redirect | None = None,
+    ratio_test: RatioTest | None = None,
 ) -> tuple[jax.Array, Logprobs]:
     """Returns each row's token, or minus its `Status`, and its logprobs."""
     if placement is None or not placement.vocab_axes:
         return rows.draw_rows(
-            logits, described, cu_num_logits, meta, draft_token_ids, grammar_bitmask, options, redirect
+            logits, described, cu_num_logits, meta, draft_token_ids, grammar_bitmask, options, ratio_test
         )
     shard = Shard(placement.vocab_axes, placement.batch_axes, logits.shape[-1], options.vocab_size)
     width, num_rows = meta.capacities.max_logprobs, len(described.request)
@@ -49,10 +49,10 @@ def draw_rows(
         adjusted = adjust.adjust_columns(raw, row_meta, grammar, shard.first_id)
         without_stops = adjust.ban_early_stops(adjusted, row_meta, shard.first_id)
         kept, best = filter_logits(shard, adjusted, without_stops, chunk.params, jnp.stack(uses_filter) > 0)
-        if redirect is None:
+        if ratio_test is None:
             tokens = draw(shard, kept, best, chunk.params)
         else:
-            redirected, params, decided = redirect(kept, chunk, shard)
+            redirected, params, decided = ratio_test.redirect(kept, chunk, shard)
             redirected_best = jnp.where(jnp.isnan(best), best, shard.max(redirected))
             tokens = jnp.where(decided >= 0, decided, draw(shard, redirected, redirected_best, params))
         tokens = jnp.where(adjust.history_overflowed(row_meta), -Status.HISTORY_FULL, tokens)
