@@ -104,9 +104,8 @@ class Job:
             request = line.text
         # An error names its line, and a higher limit may mend it.
         cause = (line.number, self.engine_options) if has_failed else ()
-        return hashlib.sha256(
-            json.dumps([request, self.model, cause], sort_keys=True, default=repr).encode()
-        ).hexdigest()[:16]
+        text = json.dumps([request, self.model, cause], sort_keys=True, default=repr)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _answer(
         self, engine: Engine, lines: Iterator[tuple[int, Line]]

@@ -1,0 +1,62 @@
+"""`tpu-spec precompile --topology`: whether programs compile for a slice, and fit its chips."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from tpu_spec.cli.program_table import format_size, print_table
+from tpu_spec.models.parallel import num_chips
+from tpu_spec.runtime import topology
+from tpu_spec.runtime.precompile import compile_each
+from tpu_spec.runtime.programs import Program, Programs, mesh_sharding
+
+
+class Deployment:
+    """The checks print their verdict, and return whether it is good."""
+
+    def __init__(self, name: str, chips: Sequence[Any], mesh: jax.sharding.Mesh | None) -> None:
+        self._chip, self._mesh, self._capacity = chips[0], mesh, topology.hbm_bytes(chips[0])
+        self._where = f"{num_chips(mesh)} of the {len(chips)} devices of {name}"
+
+    def check_engine(self, programs: Programs) -> bool:
+        with topology.compiling_for(self._chip, self._mesh):  # the state's shapes may come from a trace
+            weights, state = _bytes_per_chip(programs.weights), _bytes_per_chip(programs.state)
+        print(f"Each device holds {format_size(weights)} of weights, and {format_size(state)} of cache.")
+        if weights + state > self._capacity:
+            return self._refuse(f"each needs at least {self._against_capacity(weights + state)}")
+        return self.check({name: programs[name] for name in programs.names})
+
+    def check(self, programs: Mapping[str, Program]) -> bool:
+        try:
+            with topology.compiling_for(self._chip, self._mesh) as sharding:
+                compiled = compile_each(
+                    [*programs], lambda name: programs[name].compile(sharding), progress=True
+                )
+        except jax.errors.JaxRuntimeError as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            if reason.startswith("RESOURCE_EXHAUSTED") and "hbm" in reason.lower():
+                return self._refuse(reason)
+            raise ValueError(f"It does not compile for {self._where}: {reason}.") from None
+        print_table(compiled)
+        need = max(program.total_bytes for program in compiled)
+        if need > self._capacity:
+            return self._refuse(f"each needs {self._against_capacity(need)}")
+        print(f"It compiles and fits {self._where}: each needs {self._against_capacity(need)}.")
+        return True
+
+    def _against_capacity(self, need: int) -> str:
+        return f"{format_size(need)}, and has {format_size(self._capacity)}"
+
+    def _refuse(self, reason: str) -> bool:
+        print(f"It does not fit {self._where}: {reason}.")
+        print("Raise --tensor-parallel-size, or lower --num-blocks, --max-num-seqs or --max-model-len.")
+        return False
+
+
+def _bytes_per_chip(arrays: Any) -> int:
+    def part(array: Any) -> Sequence[int]:
+        return sharding.shard_shape(array.shape) if (sharding := mesh_sharding(array)) else array.shape
+
+    return sum(math.prod(part(array)) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
