@@ -12,6 +12,7 @@ from tpu_spec.metadata.params import (
     FLOAT32_MAX,
     FLOAT32_TINY,
     SamplingParams,
+    has_penalties,
     parse_integer,
     parse_token_ids,
 )
@@ -82,7 +83,7 @@ class HostBatch:
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
         )
         self._add_stop_tokens(row, params.stop_token_ids or (), () if params.ignore_eos else eos_token_ids)
-        if params.has_penalties:
+        if has_penalties(params):
             prompt = parse_token_ids("prompt_token_ids", prompt_token_ids, self._id_limit)
             self._add_penalties(row, params, prompt)
         if params.logit_bias:
@@ -106,7 +107,7 @@ class HostBatch:
             min_tokens_left=min(max(params.min_tokens - len(outputs), 0), NO_LIMIT),
             max_tokens_left=min(max(max_tokens_left, 0), NO_LIMIT),
         )
-        if params.has_penalties:
+        if has_penalties(params):
             ids, counts = np.unique(outputs, return_counts=True)
             self._check_capacity("output_token_ids", len(ids), "max_distinct_output_tokens")
             self._fill("output_ids", row, ids)

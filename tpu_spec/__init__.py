@@ -15,6 +15,7 @@ from tpu_spec.verification import verify as _verify
 
 if TYPE_CHECKING:
     from tpu_spec.proposers import EagleSpeculator
+    from tpu_spec.runtime.compile_counter import recompile_guard
     from tpu_spec.runtime.engine import Engine
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "TPUSupportedSamplingMetadata",
     "gather_drafts",
     "processed_logits",
+    "recompile_guard",
     "sample",
     "verify",
 ]
@@ -37,7 +39,11 @@ sample = _accepting_tensors(_sample.sample)
 verify = _accepting_tensors(_verify.verify)
 
 # Loaded on first use, so that the sampler alone brings no model code.
-_LAZY = {"EagleSpeculator": "tpu_spec.proposers", "Engine": "tpu_spec.runtime.engine"}
+_LAZY = {
+    "EagleSpeculator": "tpu_spec.proposers",
+    "Engine": "tpu_spec.runtime.engine",
+    "recompile_guard": "tpu_spec.runtime.compile_counter",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ import numpy as np
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.engine import Engine
 
+__all__ = ["JsonSchemaGrammar"]
+
 
 class JsonSchemaGrammar:
     """A grammar for one request of `Engine.generate`."""

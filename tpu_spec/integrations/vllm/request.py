@@ -9,7 +9,7 @@ import numpy as np
 from tpu_spec.integrations.vllm import admission
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import SamplingParams, has_penalties
 
 
 class Request:
@@ -35,13 +35,13 @@ class Request:
     @property
     def is_plain_greedy(self) -> bool:
         params = self._params
-        return not (params.temperature or self._row.tables or params.has_penalties or params.min_tokens)
+        return not (params.temperature or self._row.tables or has_penalties(params) or params.min_tokens)
 
     def capacities(self, num_new_tokens: int) -> Capacities:
         """Returns the room that the request needs for a step that adds up to `num_new_tokens`."""
         capacities, outputs = self._row.capacities, self._state.output_token_ids
         if (
-            not self._params.has_penalties
+            not has_penalties(self._params)
             or len(outputs) + num_new_tokens <= capacities.max_distinct_output_tokens
         ):
             return capacities
@@ -50,7 +50,7 @@ class Request:
     def write(self, batch: HostBatch, row: int) -> None:
         batch.copy_row(row, self._row)
         params, outputs = self._params, self._state.output_token_ids
-        if params.has_penalties or params.bad_words_token_ids:
+        if has_penalties(params) or params.bad_words_token_ids:
             batch.add_outputs(row, params, np.array(outputs, np.int32))
         elif params.min_tokens:
             batch.write(row, min_tokens_left=max(params.min_tokens - len(outputs), 0))
