@@ -51,7 +51,7 @@ def test_draft(
     p = masses / total
 
     best = drafter.max()
-    q_total = drafter.sum(lambda _, run: mass(run, best, params.scale))
+    q_total = drafter.sum(lambda _, run: mass(run, best, params.scale), unroll=16)
     q_draft = mass(drafter.at(draft), best, params.scale) / q_total
     # A NaN, from a failed row of the drafter, makes its comparison false.
     has_q = is_wanted & (q_draft > 0)

@@ -68,13 +68,14 @@ class Logits:
         """Folds `step(index, run, carry)` over the row, in order."""
         return self.loop(self.width // RUN, lambda i, carry: step(i, self.run(i), carry), initial, unroll)
 
-    def sum(self, term: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    def sum(self, term: Callable[[jax.Array, jax.Array], jax.Array], unroll: int = 8) -> jax.Array:
         """Returns each row's sum of `term(index, run)`."""
-        return block.row_sum(self.fold(lambda i, run, sums: sums + term(i, run), block.filled(0, RUN_TILES)))
+        zeros = block.filled(0, RUN_TILES)
+        return block.row_sum(self.fold(lambda i, run, sums: sums + term(i, run), zeros, unroll))
 
     def max(self) -> jax.Array:
         nothing = block.filled(-jnp.inf, RUN_TILES)
-        return block.row_max(self.fold(lambda _, run, best: jnp.maximum(best, run), nothing))
+        return block.row_max(self.fold(lambda _, run, best: jnp.maximum(best, run), nothing, unroll=32))
 
     def gather_runs(self, runs: jax.Array, first: Any = 0, stride: int = 1) -> jax.Array:  # f32[8, 8, 128]
         """Returns one run for each row and lane, out of every `stride`-th from `first`. This is a pass."""
@@ -83,7 +84,7 @@ class Logits:
             index = first + step * stride
             return jnp.where(runs == index, self.run(index), gathered)
 
-        return self.loop(self.width // RUN // stride, keep, block.filled(0, RUN_TILES), unroll=8)
+        return self.loop(self.width // RUN // stride, keep, block.filled(0, RUN_TILES), unroll=32 // stride)
 
     def gather(self, ids: jax.Array) -> jax.Array:  # i32[8, 128], each id in its own lane -> f32[8, 128]
         is_asked = block.tile_indices(RUN_TILES) == tile_of(ids) & (RUN_TILES - 1)

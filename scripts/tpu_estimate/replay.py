@@ -102,7 +102,8 @@ class _Run:
         at, last_slot, target = 0, -1, None
         while at < len(kernel.bundles):
             for op in (op for op in kernel.bundles[at] if op.code == "sbr"):
-                start, last_slot = kernel.region_starts[op.args[0]], at + _DELAY_SLOTS
+                start = kernel.region_starts.get(op.args[0], len(kernel.bundles) - 1)  # the exit has no label
+                last_slot = at + _DELAY_SLOTS
                 if (jumps := read(op.guard) if op.guard else 1) is None:
                     jumps = self._runs(kernel.bundles[min(at, start) : max(at, start)], start <= at)
                     jumps = jumps if start <= at else not jumps
@@ -130,7 +131,7 @@ class _Run:
             if self.num_bundles > _MAX_BUNDLES:
                 raise RuntimeError(f"{name} is still running after {_MAX_BUNDLES:,} bundles.")
             at, last_slot = (target, -1) if at == last_slot and target is not None else (at + 1, last_slot)
-        if unsized:
+        if unsized and self.decisions is not None:
             warnings.warn(f"{name} moves an amount of data that is not counted.", stacklevel=1)
 
     def _decide(self, tag: int) -> Value:
@@ -142,10 +143,13 @@ class _Run:
 
     def _runs(self, bundles: list[list[Op]], is_repeat: bool) -> bool:
         """Says whether XLA runs these bundles. If they call a Pallas kernel, its record tells."""
-        tags = [tag for ops in bundles for op in ops if op.code == "call" for tag in self.tags[op.args[0]]]
-        if tags and self.decisions is not None:
+        callees = [op.args[0] for ops in bundles for op in ops if op.code == "call"]
+        if not callees or self.decisions is None:
+            return not is_repeat
+        if tags := [tag for name in callees for tag in self.tags[name]]:
             return any(self.decisions.get(tag) for tag in tags)
-        return not is_repeat
+        # Before the first Pallas kernel, XLA branches only to build masks, and no case has any.
+        return not is_repeat and any(self.tags[name] for name in self.cost.visits)
 
 
 def _evaluate(op: Op, values: list[Value]) -> Value:

@@ -44,7 +44,7 @@ def draw_rows(
 
     def in_pallas(*, interpret: bool) -> tuple[jax.Array, Logprobs]:
         process, size = functools.partial(batch.process, draw), batch.chunk_rows(small=True)
-        if ratio_test is not None and options.is_ragged:  # the rows do not line up with the drafter's
+        if ratio_test is not None and not tpu_rows.can_test(logits, ratio_test.draft_logits, options):
             return chunks.map_chunks(process, batch.nothing(), cu_num_logits, size)
         tokens, logprobs, is_open = tpu_rows.draw_rows(
             logits, rows, meta, draft_token_ids, grammar_bitmask, options, ratio_test, interpret=interpret

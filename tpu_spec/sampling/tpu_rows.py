@@ -19,6 +19,14 @@ from tpu_spec.sampling import tpu_masks
 from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, for_each_row
 from tpu_spec.sampling.logprobs import Logprobs
 
+_MAX_BLOCK_BYTES = 12 << 20  # of a v4's 16 MiB of VMEM
+
+
+def can_test(logits: jax.Array, draft_logits: jax.Array, options: Options) -> bool:
+    """A ratio test needs rows that line up with the drafter's, and room for a block of each."""
+    sizes = [2 if array.dtype == jnp.bfloat16 else 4 for array in (logits, draft_logits)]
+    return not options.is_ragged and ROWS * options.vocab_size * sum(sizes) <= _MAX_BLOCK_BYTES
+
 
 def draw_rows(
     logits: jax.Array,  # [R, >=V] or [B, K + 1, >=V]
@@ -31,7 +39,7 @@ def draw_rows(
     *,
     interpret: Any,
 ) -> tuple[jax.Array, Logprobs, jax.Array]:  # [R] each
-    """Returns tokens and logprobs, and which rows are still open. A ratio test needs dense logits."""
+    """Returns tokens and logprobs, and which rows are still open."""
     num_drafts, num_rows = draft_token_ids.shape[1], len(rows.request)
     # Whole blocks of positions flatten for free, and fewer requests than a block are worth the copy.
     is_flattened = len(logits) < ROWS or (num_drafts + 1) % ROWS == 0 or not num_drafts
