@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import queue
+import re
 import socket
 import subprocess
 import sys
@@ -351,7 +352,7 @@ from tpu_spec.cli.main import main
 
 def add_request(self, *arguments, add=Engine.add_request, **options):
     add(self, *arguments, **options)
-    print(arguments[0], self._scheduler.requests[arguments[0]].params.seed)
+    print(f"seed={self._scheduler.requests[arguments[0]].params.seed};", flush=True)
 
 Engine.add_request = add_request
 sys.exit(main(sys.argv[1:]))
@@ -382,12 +383,12 @@ def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(job, target
         for i in range(2)
     ]
     try:
-        printed = [host.communicate(timeout=600)[0].splitlines() for host in hosts]
+        printed = [host.communicate(timeout=600)[0] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
-    first_seeds, second_seeds = ([line for line in lines if line[:1].isdigit()] for lines in printed)
+    first_seeds, second_seeds = (re.findall(r"seed=(\d+);", text) for text in printed)  # Gloo prints too
     assert (first_seeds, len(first_seeds)) == (second_seeds, 7)
     results = sorted(map(json.loads, job.output.read_text().splitlines()), key=lambda result: result["index"])
     assert [result["token_ids"] for result in results[:-1]] == [x["token_ids"] for x in expected[:-1]]
