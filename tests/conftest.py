@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -12,6 +13,9 @@ if importlib.util.find_spec("libtpu"):
 if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The older of this version's two code generators for a CPU compiles several times faster.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import ml_dtypes
@@ -19,6 +23,14 @@ import numpy as np
 import pytest
 
 DATA = Path(os.environ.get("TPU_SPEC_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+# These run for longer than they compile, or are about the compiler's own output.
+OPTIMISED_MODULES = {
+    "test_exactness",
+    "test_real_model",
+    "test_tpu_compile",
+    "test_training",
+    "test_verify_distribution",
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +40,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _release_executables():
-    """Thousands of live CPU executables would exhaust the process's memory maps."""
+def _compile_quickly(request):
+    """Most tests spend their time in LLVM, and not in the code that it makes. XLA's own passes still run."""
+    is_optimised = jax.default_backend() != "cpu" or request.path.stem in OPTIMISED_MODULES
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # thousands of live CPU executables would exhaust the process's memory maps
 
 
 @pytest.fixture(

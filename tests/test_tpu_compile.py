@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from scripts.benchmarks import collectives
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample
 from tpu_spec.cli.main import main
@@ -110,6 +111,13 @@ def test_verify_stays_within_its_budget(num_reqs, method, has_grammar):
     with compiling_for("v5e") as sharding:
         used = bytes_beyond_inputs(num_reqs, method, jnp.bfloat16, has_grammar=has_grammar, sharding=sharding)
     assert used < BUDGET
+
+
+def test_a_sharded_sample_moves_under_a_fiftieth_of_the_logits():
+    found = collectives.collectives("v6e:2x4", (2, 4))
+    assert found.keys() == {"once", "search_round", "page"}
+    most, _ = collectives.traffic(found, *max(collectives.TRIPS.values()))
+    assert most < 0.02 * collectives.gathered_bytes((2, 4))
 
 
 def assert_step_compiles(chip, step, program):

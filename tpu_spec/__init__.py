@@ -3,17 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tpu_spec.integrations.torch_calls import accepting_tensors as _accepting_tensors
-from tpu_spec.metadata import ragged as _ragged
-from tpu_spec.metadata.draw_params import Status
-from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS
-from tpu_spec.metadata.params import SamplingParams
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.sampling import sample as _sample
-from tpu_spec.verification import verify as _verify
-
 if TYPE_CHECKING:
+    from tpu_spec.integrations.public_calls import gather_drafts, processed_logits, sample, verify
+    from tpu_spec.metadata.draw_params import Status
+    from tpu_spec.metadata.layout import Capacities
+    from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS
+    from tpu_spec.metadata.params import SamplingParams
+    from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
     from tpu_spec.proposers import EagleSpeculator
     from tpu_spec.runtime.compile_counter import recompile_guard
     from tpu_spec.runtime.engine import Engine
@@ -33,20 +29,26 @@ __all__ = [
     "verify",
 ]
 
-gather_drafts = _accepting_tensors(_ragged.gather_drafts)
-processed_logits = _accepting_tensors(_sample.processed_logits)
-sample = _accepting_tensors(_sample.sample)
-verify = _accepting_tensors(_verify.verify)
-
-# Loaded on first use, so that the sampler alone brings no model code.
-_LAZY = {
-    "EagleSpeculator": "tpu_spec.proposers",
-    "Engine": "tpu_spec.runtime.engine",
-    "recompile_guard": "tpu_spec.runtime.compile_counter",
-}
+# Each is loaded on first use. So the sampler brings no model code, and the command line can take over Ctrl-C
+# before the wait for JAX.
+_MODULES = {
+    "DEFAULT_SAMPLING_PARAMS": "metadata.packing",
+    "Capacities": "metadata.layout",
+    "EagleSpeculator": "proposers",
+    "Engine": "runtime.engine",
+    "SamplingParams": "metadata.params",
+    "Status": "metadata.draw_params",
+    "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
+    "recompile_guard": "runtime.compile_counter",
+} | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "integrations.public_calls")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,8 +10,10 @@ import re
 import sys
 
 # Before jax is imported: libtpu must compile for a TPU without looking for one.
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
-os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-4")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
 
 import jax
 import jax.numpy as jnp
@@ -42,11 +44,16 @@ def collectives(topology: str, shape: tuple[int, int]) -> dict[str, list[int]]:
     logits = jax.ShapeDtypeStruct((BATCH, VOCAB), jnp.bfloat16, sharding=split)
     program = jax.jit(lambda *arguments: sample(*arguments, mesh=mesh, vocab_axis="model"))
     found = collections.defaultdict(list)
-    for match in _COLLECTIVE.finditer(program.lower(logits, *small).compile().as_text()):
-        loop = next((name for name in ("search_round", "page") if f"/{name}/" in match[0]), "once")
-        arrays = re.findall(r"\b[a-z]+(\d+)\[([\d,]*)\]", match[1])
-        sizes = (int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays)
-        found[loop].append(sum(sizes))
+    text = program.lower(logits, *small).compile().as_text()
+    loop_bodies = set(re.findall(r"body=(%[\w.-]+)", text))
+    for computation in text.split("\n\n"):
+        # By the loop's other operations, because the compiler merges collectives and then drops their names.
+        scopes = re.findall(r"/(search_round|page)/", computation)
+        loop = scopes[0] if scopes and computation.split(" ")[0] in loop_bodies else "once"
+        for result in _COLLECTIVE.findall(computation):
+            arrays = re.findall(r"\b[a-z]+(\d+)\[([\d,]*)\]", result)
+            sizes = (int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays)
+            found[loop].append(sum(sizes))
     return found
 
 

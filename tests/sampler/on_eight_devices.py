@@ -125,3 +125,11 @@ def test_verify(shape, method, is_flat):
         assert_same(sharded, single)
         num_accepted += int((single.num_sampled > 1).sum())
     assert num_accepted > 30
+
+
+def test_verify_without_drafts():
+    mesh, rng = make_mesh((2, 4)), np.random.default_rng(0)
+    logits, meta, positions = hard_logits(rng, REQUESTS, 1), requests(rng), np.arange(REQUESTS)
+    no_drafts = np.zeros((REQUESTS, 0), np.int32)
+    sharded = verify(placed(logits, mesh), no_drafts, meta, positions, mesh=mesh, vocab_axis="model")
+    assert_same(sharded, verify(logits, no_drafts, meta, positions))

@@ -316,9 +316,14 @@ def test_an_input_batchs_further_fields_mean_what_sampling_params_mean():
         Metadata.from_input_batch(batch, ROWS, None)
 
 
+def test_the_command_line_starts_without_jax_so_that_ctrl_c_is_clean_at_once():
+    script = "import sys, tpu_spec.cli.main; assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_importing_the_package_loads_no_model_code_and_changes_no_setting():
     script = (
-        "import sys, jax; before = dict(jax.config.values); import tpu_spec;"
+        "import sys, jax; before = dict(jax.config.values); from tpu_spec import sample, verify;"
         "assert before == jax.config.values;"
         "assert not {'torch', 'triton', 'tokenizers', 'tpu_spec.models', 'metadata'} & set(sys.modules)"
     )

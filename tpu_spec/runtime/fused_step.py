@@ -192,12 +192,9 @@ class FusedStep:
         emits: jax.Array,  # bool[B]
     ) -> VerifyOutput:
         num_reqs, width = hidden.shape[:2]
-        draft_ids = drafts.token_ids
-        if self.target.mesh is not None and width == 1:  # jax 0.11 crashes on an empty input to a shard_map
-            draft_ids = jnp.full((num_reqs, 1), -1, jnp.int32)
-        result = verify(
+        return verify(
             self.target.logits(weights.target, hidden.reshape(num_reqs * width, -1)),
-            draft_ids,
+            drafts.token_ids,
             requests.meta,
             requests.length,
             draft_logits=drafts.logits,
@@ -212,7 +209,6 @@ class FusedStep:
             mesh=self.target.mesh,
             vocab_axis=None if self.target.mesh is None else parallel.AXIS,
         )
-        return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, result)
 
     def _finish(
         self,

@@ -66,8 +66,16 @@ def run_placed(
         specs[name] = PartitionSpec(rows, *[None] * (array.ndim - 2), columns)
     if AxisType.Explicit in mesh.axis_types:
         arguments = jax.sharding.reshard(arguments, jax.tree.map(lambda x: NamedSharding(mesh, x), specs))
+    # jax 0.11 crashes on an empty input, such as drafts with K = 0, so each chip makes its own.
+    empty_shapes = {}
+    for name in [name for name, x in arguments.items() if isinstance(x, jax.Array) and not x.size]:
+        num_parts = num_row_shards(placement) if name in per_row else 1
+        empty_shapes[name] = (len(arguments.pop(name)) // num_parts, 0)
+        del specs[name]
     on_each_chip = jax.shard_map(
-        lambda parts: function(**parts),
+        lambda parts: function(
+            **parts, **{name: jnp.zeros(x, jnp.int32) for name, x in empty_shapes.items()}
+        ),
         mesh=mesh,
         in_specs=(specs,),
         out_specs=PartitionSpec(),
