@@ -107,6 +107,8 @@ def _apply_bitmasks(logits: jax.Array, disallowed: jax.Array) -> jax.Array:
 def _words_from(words: jax.Array, first_id: jax.Array | int, width: int, fill: jax.Array | int) -> jax.Array:
     """Returns the bitmask of `width` tokens from `first_id` on. Past the end of `words` it holds `fill`."""
     count = bitmask_words(width)
+    if isinstance(first_id, int) and first_id == 0 and count <= words.shape[1]:
+        return words[:, :count]  # the general case takes a TPU's compiler seconds
     padded = jnp.concatenate([words, jnp.broadcast_to(fill, (len(words), count + 1))], axis=1)
     run = lax.dynamic_slice_in_dim(padded, first_id // 32, count + 1, axis=1)
     shift = jnp.int32(first_id % 32)
