@@ -36,28 +36,26 @@ def banned_bits(
         return None
 
     def build() -> jax.Array:
-        stop_ids, settings = stop_token_ids_of(meta), settings_of(meta)
-        disallowed = adjust.disallowed_words(meta, None, 0, 32 * num_words)
-
-        def add_stop(index: jax.Array, words: jax.Array) -> jax.Array:
-            token_id = lax.dynamic_slice_in_dim(stop_ids, index, 1, axis=1)
-            return jnp.where(jnp.arange(num_words) == token_id >> 5, words | 1 << (token_id & 31), words)
-
-        num_stops = jnp.where(settings.min_tokens_left > 0, (stop_ids >= 0).sum(axis=1), 0).max()
         per_request = (
-            disallowed,
-            lax.fori_loop(0, num_stops, add_stop, disallowed),
-            settings.min_tokens_left,
+            adjust.disallowed_words(meta, None, 0, 32 * num_words),
+            stop_token_ids_of(meta),
+            settings_of(meta).min_tokens_left,
         )
         if num_positions == 1:
             per_request = for_each_row(per_request, rows.request, options)
-        disallowed, with_stops, min_tokens_left = per_request
-        offset = rows.offset.reshape(-1, num_positions).T
-        banned = jnp.where((min_tokens_left > offset)[:, :, None], with_stops, disallowed)
-        if grammar_bitmask is None:
-            return banned
-        allowed = grammar_bitmask.reshape(shape[1], num_positions, -1).swapaxes(0, 1)
-        padding = ((0, 0, 0), (0, 0, 0), (0, num_words - allowed.shape[2], 0))
-        return banned | ~lax.pad(lax.bitcast_convert_type(allowed, jnp.int32), jnp.int32(0), padding)
+        disallowed, stop_ids, min_tokens_left = per_request
+        banned = jnp.broadcast_to(disallowed, shape)
+        if grammar_bitmask is not None:
+            allowed = grammar_bitmask.reshape(shape[1], num_positions, -1).swapaxes(0, 1)
+            padding = ((0, 0, 0), (0, 0, 0), (0, num_words - allowed.shape[2], 0))
+            banned |= ~lax.pad(lax.bitcast_convert_type(allowed, jnp.int32), jnp.int32(0), padding)
+        is_early = min_tokens_left > rows.offset.reshape(-1, num_positions).T
+        stop_ids = jnp.where(is_early[:, :, None], stop_ids, -1)
+
+        def add_stop(index: jax.Array, words: jax.Array) -> jax.Array:
+            token_id = lax.dynamic_slice_in_dim(stop_ids, index, 1, axis=2)
+            return jnp.where(jnp.arange(num_words) == token_id >> 5, words | 1 << (token_id & 31), words)
+
+        return lax.fori_loop(0, (stop_ids >= 0).sum(axis=2).max(), add_stop, banned)
 
     return lax.cond(is_needed, build, lambda: lax.empty(shape, jnp.int32))
