@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 from scripts.benchmarks import collectives
+from scripts.tpu_estimate import programs
+from scripts.tpu_estimate.schedule import compile_for
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample
 from tpu_spec.cli.main import main
@@ -113,6 +115,12 @@ def test_verify_stays_within_its_budget(num_reqs, method, has_grammar):
     assert used < BUDGET
 
 
+def test_coupled_does_not_copy_dense_logits():
+    program = programs.Program("coupled", batch=256, vocab_size=32_000)
+    temporaries = compile_for("v6e", program, [program.shapes()]).memory_analysis().temp_size_in_bytes
+    assert temporaries < program.num_rows * program.vocab_size * 2 / 4
+
+
 def test_a_sharded_sample_moves_under_a_fiftieth_of_the_logits():
     found = collectives.collectives("v6e:2x4", (2, 4))
     assert found.keys() == {"once", "search_round", "page"}
@@ -121,9 +129,8 @@ def test_a_sharded_sample_moves_under_a_fiftieth_of_the_logits():
 
 
 def assert_step_compiles(chip, step, program):
-    programs = Programs(step)
     with compiling_for(chip, step.target.mesh) as sharding:
-        compiled = programs[program].compile(sharding)
+        compiled = Programs(step)[program].compile(sharding)
     assert all(kernel in compiled.as_text() for kernel in ("tpu_spec_draw", "ragged_paged_attention"))
     # The caches are updated in place: they alias the outputs, and the temporaries have no room for a copy.
     cache = step.target.cache_shape(step.config.pool_size, step.config.block_size)
