@@ -42,7 +42,7 @@ ensure_environment() {
     else
       python=$(find_python)
       "$python" -m venv --clear "$folder"
-      "$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
+      "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt" \
         --editable "$root${extras:+[$extras]}" >&2
     fi
     echo "$stamp" >"$folder/installed"

@@ -107,7 +107,8 @@ def test_sample_compiles_with_the_pallas_kernel(chip, rows, vocab_size, dtype):
 
 # A TPU may store a large grammar bitmask transposed, and then copies it once: see docs/speculation.md.
 @pytest.mark.parametrize(
-    ("num_reqs", "method", "has_grammar"), [(256, "coupled", True), (2560, "block", False)]
+    ("num_reqs", "method", "has_grammar"),
+    [(256, "coupled", True), pytest.param(2560, "block", False, marks=pytest.mark.exhaustive)],
 )
 def test_verify_stays_within_its_budget(num_reqs, method, has_grammar):
     with compiling_for("v5e") as sharding:
@@ -121,6 +122,7 @@ def test_coupled_does_not_copy_dense_logits():
     assert temporaries < program.num_rows * program.vocab_size * 2 / 4
 
 
+@pytest.mark.exhaustive
 def test_a_sharded_sample_moves_under_a_fiftieth_of_the_logits():
     found = collectives.collectives("v6e:2x4", (2, 4))
     assert found.keys() == {"once", "search_round", "page"}
@@ -155,6 +157,7 @@ def test_the_fused_step_compiles(chip, model, draft, program):
     assert_step_compiles(chip, FusedStep(llama(model), proposer, EngineConfig()), program)
 
 
+@pytest.mark.exhaustive
 def test_the_eagle3_step_fits_one_v6e_at_8b(tmp_path):
     target, head, *_ = load_pretrained(*write_8b_and_its_head(tmp_path), None, None, shapes_for="tpu")
     step = FusedStep(target, head, EngineConfig(num_speculative_tokens=3))

@@ -154,7 +154,9 @@ def test_tokens_and_logprobs_follow_the_model_and_the_history(target, speculatin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["coupled", "rejection", "block"])
+@pytest.mark.parametrize(
+    "method", ["coupled", pytest.param("rejection", marks=pytest.mark.exhaustive), "block"]
+)
 def test_a_model_drafting_for_itself_has_every_draft_accepted(target, method):
     engine = engine_for(target, target, method=method, max_num_seqs=1)
     for fields in ({}, {"top_p": 0.9, "top_k": 40, "frequency_penalty": 1}):
@@ -166,6 +168,7 @@ def test_a_model_drafting_for_itself_has_every_draft_accepted(target, method):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_block_verification_in_the_engine_keeps_the_distribution(target, drafter, plain):
     def table(engine, first_seed, **planted):
         fields = {"allowed_token_ids": [3, 4], "max_tokens": 5, "temperature": 1.5, **planted}

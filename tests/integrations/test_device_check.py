@@ -11,6 +11,7 @@ import pytest
 from tpu_spec.cli import check
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.sampling import backends, probe, xla
+from tpu_spec.sampling.logprobs import Logprobs
 
 pytestmark = pytest.mark.slow
 VOCAB = 1200
@@ -18,6 +19,11 @@ VOCAB = 1200
 
 def ignores_top_p(logits, params, vocab_size):
     return xla.draw(logits, params._replace(top_p=jnp.ones_like(params.top_p)), vocab_size)
+
+
+def leaves_every_row_to_the_draw(logits, rows, meta, *others, interpret):
+    no_logprobs = Logprobs.empty(rows.request.shape, meta.capacities.max_logprobs)
+    return jnp.zeros_like(rows.request), no_logprobs, rows.request >= 0
 
 
 def does_not_compile(logits, params, vocab_size):
@@ -83,7 +89,7 @@ def run_check(*flags):
     return arguments.run(arguments)
 
 
-def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch):
+def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, triton):
     assert run_check("--implementation=xla") == 0
     report = capsys.readouterr().out
     assert f"jax {jax.__version__}" in report
@@ -93,7 +99,8 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch):
     monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:-1])  # one compile
     monkeypatch.setattr(backends, "_why_no_triton", lambda: None)
     monkeypatch.setitem(backends._BACK_ENDS, "pallas", ignores_top_p)
-    monkeypatch.setitem(backends._BACK_ENDS, "triton", does_not_compile)
+    monkeypatch.setattr("tpu_spec.sampling.tpu_rows.draw_rows", leaves_every_row_to_the_draw)
+    monkeypatch.setattr("tpu_spec.triton_kernels.jax_call.call", does_not_compile)
     assert run_check("--implementation=pallas", "--implementation=triton") == 1
     report = capsys.readouterr().out
     assert "pallas: FAILED\ntriton: FAILED\n  NotImplementedError: Mosaic failed to compile\n" in report

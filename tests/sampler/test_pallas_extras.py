@@ -124,7 +124,7 @@ def compare(rng, method, *, is_usual):
     return ~is_open.reshape(REQUESTS, -1).any(axis=1)
 
 
-@pytest.mark.parametrize("method", ["rejection", "block"])
+@pytest.mark.parametrize("method", ["rejection", pytest.param("block", marks=pytest.mark.exhaustive)])
 def test_the_kernel_settles_usual_requests_and_is_never_wrong(method):
     rng = np.random.default_rng(0)
     assert np.mean([compare(rng, method, is_usual=True) for _ in range(20)]) > 0.9

@@ -8,7 +8,10 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", ["sample bfloat16 151936", "everything float32 5"])
+@pytest.mark.parametrize(
+    "arguments",
+    [pytest.param("sample bfloat16 151936", marks=pytest.mark.exhaustive), "everything float32 5"],
+)
 def test_the_kernels_compile_for_an_h100(arguments, triton):
     command = [sys.executable, "-m", "tests.sampler.compile_triton", *arguments.split()]
     subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
