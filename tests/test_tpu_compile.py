@@ -167,6 +167,7 @@ def test_the_eagle3_step_fits_one_v6e_at_8b(tmp_path):
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 31e9
 
 
+@pytest.mark.exhaustive
 def test_the_eagle3_step_on_four_v5e_gathers_neither_weights_nor_the_targets_logits(tmp_path):
     mesh = tensor_parallel_mesh(4, None, chips_named("v5e"))
     folders = write_8b_and_its_head(tmp_path, num_layers=2)

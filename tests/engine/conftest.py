@@ -10,10 +10,12 @@ from tests.engine.processes import QUICK_CODEGEN
 @pytest.fixture(scope="module", autouse=True)
 def _compile_quickly(request, tmp_path_factory):
     compile_lowered = jax.stages.Lowered.compile
+    # The soak runs for longer than it compiles.
+    options = QUICK_CODEGEN | {"xla_backend_optimization_level": int(request.path.stem == "test_serving")}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # the command line's
         if jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub"):
-            patch.setattr(jax.stages.Lowered, "compile", lambda self: compile_lowered(self, QUICK_CODEGEN))
+            patch.setattr(jax.stages.Lowered, "compile", lambda self: compile_lowered(self, options))
         yield
 
 
