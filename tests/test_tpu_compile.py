@@ -11,7 +11,7 @@ import pytest
 
 from scripts.benchmarks import collectives
 from scripts.tpu_estimate import programs
-from scripts.tpu_estimate.schedule import compile_for
+from scripts.tpu_estimate.schedule import TOPOLOGIES, compile_for
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample
 from tpu_spec.cli.main import main
@@ -31,13 +31,6 @@ pytest.importorskip("libtpu")
 # libtpu admits one process at a time, and `--dist loadscope` keeps a module in one.
 pytestmark = pytest.mark.slow
 
-TOPOLOGIES = {
-    "v4": "v4:2x2x1",
-    "v5e": "v5e:2x2",
-    "v5p": "v5p:2x2x1",
-    "v6e": "v6e:2x2",
-    "tpu7x": "tpu7x:2x2x1",
-}
 SIZES = (
     "vocab_size",
     "hidden_size",
