@@ -63,7 +63,7 @@ def draw_with_extras(
         return offset_refs[0][0] + index if offset_refs and array.shape[-2] > num_requests else index
 
     def run_block(*refs: Any) -> None:
-        logits_refs, table_ref, (list_refs, banned_ref), *result_refs, scratch = refs[len(offsets) :]
+        logits_refs, table_ref, (list_refs, banned_ref), *result_refs, copies, scratch = refs[len(offsets) :]
 
         def own_requests(ref: Any, *position: jax.Array) -> Any:
             first = block_of(ref, pl.program_id(0), refs[: len(offsets)]) * ROWS
@@ -71,7 +71,9 @@ def draw_with_extras(
 
         list_refs = jax.tree.map(own_requests, list_refs)
         banned_ref = None if banned_ref is None else own_requests(banned_ref, pl.program_id(1))
-        rows = [Logits.of(ref, vocab_size, bool(interpret)) for ref in logits_refs]
+        rows = [
+            Logits.of(*pair, vocab_size, bool(interpret)) for pair in zip(logits_refs, copies, strict=True)
+        ]
         own_rows = pl.ds(pl.program_id(1), ROWS, num_positions) if num_positions > 1 else slice(None)
         *scalars, logprobs = kernel.draw_block(
             rows, load(table_ref[own_rows, :]), list_refs, banned_ref, scratch, is_block=is_block
@@ -88,7 +90,9 @@ def draw_with_extras(
         def place(index: jax.Array, position: jax.Array, *offset_refs: Any) -> tuple[Any, ...]:
             return jnp.minimum(position, len(array) - 1), block_of(array, index, offset_refs), 0
 
-        return pl.BlockSpec((None, ROWS, width), place, pipeline_mode=pl.Buffered(num_buffers))
+        return pl.BlockSpec(
+            (None, ROWS, pl.cdiv(vocab_size, LANES) * LANES), place, pipeline_mode=pl.Buffered(num_buffers)
+        )
 
     def per_row_spec(columns: int) -> pl.BlockSpec:
         return pl.BlockSpec((ROWS * num_positions, columns), lambda index, *_: (index, 0))
@@ -109,11 +113,14 @@ def draw_with_extras(
                 jax.tree.map(lambda _: pl.BlockSpec(memory_space=pltpu.HBM), in_hbm),
             ],
             out_specs=[per_row_spec(LANES)] * 3,
-            scratch_shapes=[kernel.Scratch.shapes(width, lists)],
+            scratch_shapes=[
+                [pltpu.VMEM((ROWS, width), x.dtype) for x in arrays],
+                kernel.Scratch.shapes(width, lists),
+            ],
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"),
-            vmem_limit_bytes=num_buffers * block_bytes + list_bytes + _SPARE_VMEM_BYTES,
+            vmem_limit_bytes=(num_buffers + 1) * block_bytes + list_bytes + _SPARE_VMEM_BYTES,
         ),
         interpret=interpret,
         name="tpu_spec_draw",

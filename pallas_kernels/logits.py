@@ -25,13 +25,17 @@ class Logits:
     is_interpreted: bool
 
     @classmethod
-    def of(cls, ref: Any, vocab_size: int, is_interpreted: bool) -> Self:
-        """Writes -inf past the vocabulary, in the VMEM copy, so that no pass needs a mask."""
-        if vocab_size % SPAN:
-            start = vocab_size // LANES * LANES
-            tail = ref[:, start:].astype(jnp.float32)
+    def of(cls, source: Any, ref: Any, vocab_size: int, is_interpreted: bool) -> Self:
+        """Copies `source`, which may be the caller's own buffer, with -inf past the vocabulary."""
+        start, end = vocab_size // LANES * LANES, source.shape[1]
+        if end < ref.shape[1]:
+            ref[:, end:] = jnp.full((ROWS, ref.shape[1] - end), -jnp.inf, ref.dtype)
+        if start:
+            ref[:, :start] = source[:, :start]
+        if start < end:
+            tail = source[:, start:].astype(jnp.float32)
             is_token = start + lax.broadcasted_iota(jnp.int32, tail.shape, 1) < vocab_size
-            ref[:, start:] = jnp.where(is_token, tail, -jnp.inf).astype(ref.dtype)
+            ref[:, start:end] = jnp.where(is_token, tail, -jnp.inf).astype(ref.dtype)
         return cls(ref, is_interpreted)
 
     @property
