@@ -62,3 +62,8 @@ def _gather_drafts(
         positions=first_position + 1,
         in_prefill=first_position + 1 < prefill_lens,
     )
+
+
+def leading_run(flags: jax.Array) -> jax.Array:  # bool[B, n]
+    """Keeps each row's flags up to its first false one."""
+    return jnp.cumsum(~flags, axis=1) == 0

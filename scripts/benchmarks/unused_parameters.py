@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, noise, sample
+from tpu_spec.backends import choice
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampling import backends
 from tpu_spec.sampling.rows import key_words
 
 CALLS = 10
@@ -37,7 +37,7 @@ def with_everything(logits: jax.Array, meta: TPUSupportedSamplingMetadata, posit
 def bare(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
     settings, vocab_size = settings_of(meta), logits.shape[1]
     key = noise.row_key(*key_words(settings, jnp.zeros_like(positions), positions))
-    return backends.resolve(None)(logits, DrawParams.of(settings, key, vocab_size), vocab_size)
+    return choice.resolve(None)(logits, DrawParams.of(settings, key, vocab_size), vocab_size)
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from tpu_spec import Capacities, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.bench import workloads
+from tpu_spec.call import METHODS
 from tpu_spec.metadata.sampling_metadata import metadata_shape
-from tpu_spec.verification.verify import METHODS
 
 CALLS = ("sample", *METHODS)
 NUM_DRAFTS = 4

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tpu_spec.backends import choice, probe
 from tpu_spec.cli import check
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import backends, probe, xla
-from tpu_spec.sampling.logprobs import Logprobs
+from tpu_spec.results import Logprobs
+from tpu_spec.sampling import xla
 
 pytestmark = pytest.mark.slow
 VOCAB = 1200
@@ -32,7 +33,7 @@ def does_not_compile(logits, params, vocab_size):
 
 def trace_automatic_choice():
     params = DrawParams(*[np.zeros(8, dtype) for dtype in ("f4", "f4", "f4", "i4", "u4", "u4")])
-    draw = functools.partial(backends.resolve(None), vocab_size=VOCAB)
+    draw = functools.partial(choice.resolve(None), vocab_size=VOCAB)
     with jax.transfer_guard("disallow"):
         return str(jax.make_jaxpr(jax.jit(draw))(np.zeros((8, VOCAB), jnp.bfloat16), params))
 
@@ -48,7 +49,7 @@ def on_a_tpu_with(monkeypatch):
             calls.append(not isinstance(logits, jax.core.Tracer))
             return jax.lax.population_count(jnp.int32(0)) + kernel(logits, params, vocab_size)
 
-        monkeypatch.setattr(backends, "_compiled_pallas", marked_kernel)
+        monkeypatch.setattr(choice, "_compiled_pallas", marked_kernel)
         monkeypatch.setattr(jax, "default_backend", lambda: platform)
         return calls
 
@@ -79,7 +80,7 @@ def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(on_a_tpu_with, kern
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_every_back_end_passes_the_probe(implementation):
-    assert probe.passes(implementation, backends.resolve(implementation), jnp.dtype(jnp.bfloat16), VOCAB)
+    assert probe.passes(implementation, choice.resolve(implementation), jnp.dtype(jnp.bfloat16), VOCAB)
 
 
 def run_check(*flags):
@@ -97,8 +98,8 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
 
     trials = check.device_check.trials
     monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:-1])  # one compile
-    monkeypatch.setattr(backends, "_why_no_triton", lambda: None)
-    monkeypatch.setitem(backends._BACK_ENDS, "pallas", ignores_top_p)
+    monkeypatch.setattr(choice, "_why_no_triton", lambda: None)
+    monkeypatch.setitem(choice._BACK_ENDS, "pallas", ignores_top_p)
     monkeypatch.setattr("tpu_spec.sampling.tpu_rows.draw_rows", leaves_every_row_to_the_draw)
     monkeypatch.setattr("tpu_spec.triton_kernels.jax_call.call", does_not_compile)
     assert run_check("--implementation=pallas", "--implementation=triton") == 1

@@ -8,8 +8,9 @@ from scipy import stats
 from tests import oracle
 from tests.sampler import harness
 from tpu_spec import SamplingParams, noise
+from tpu_spec.backends import choice
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import backends, reference
+from tpu_spec.sampling import reference
 
 COUNT = 1 << 17
 # Ids 1 apart are in different groups, 128 apart in one group, and 4096 apart in one lane of two spans.
@@ -91,7 +92,7 @@ def test_extreme_hashes_give_finite_noise(implementation):
     assert np.isfinite(noise.row_gumbel((left[:, None], right[:, None]), 3)).all()
     ones = jnp.ones(len(keys))
     params = DrawParams(ones, -jnp.inf * ones, ones, jnp.zeros(len(keys), jnp.int32), left, right)
-    assert not backends.resolve(implementation)(
+    assert not choice.resolve(implementation)(
         jnp.tile(jnp.array([0, -jnp.inf, -60]), (len(keys), 1)), params, 3
     ).any()
 

@@ -14,9 +14,10 @@ import pytest
 
 from tests.sampler import harness
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, noise, verify
+from tpu_spec.backends import probe
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampling import probe, rows, tpu_rows
+from tpu_spec.sampling import rows, tpu_rows
 from tpu_spec.sampling.described_rows import Options, Rows
 from tpu_spec.sampling.rows import key_words
 from tpu_spec.verification.ratio_tests import DraftsWithLogits

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tpu_spec.api import sample, verify
+from tpu_spec.backends.probe import describe
 from tpu_spec.bench import workloads
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.sampling.probe import describe
-from tpu_spec.sampling.sample import sample
-from tpu_spec.verification.verify import verify
 
 _NUM_POSITIONS, _NUM_DRAFTS = 4, 3
 _MOST_TIMED_CALLS, _SECONDS_PER_CASE = 50, 0.25

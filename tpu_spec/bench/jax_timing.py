@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tpu_spec.api import sample, verify
 from tpu_spec.bench.sampler_tasks import FLOOR, OURS, SORTING, Task
 from tpu_spec.bench.sorting import sample_by_sorting
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.sampling.sample import sample
-from tpu_spec.verification.verify import verify
 
 _SECONDS_PER_REPEAT, _MOST_CALLS, _REPEATS = 0.05, 1000, 5
 

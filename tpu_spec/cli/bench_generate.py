@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from tpu_spec.bench import generation, generation_report
+from tpu_spec.call import METHODS
 from tpu_spec.cli import report_files
 from tpu_spec.cli.prompt_file import read_prompts
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models import checkpoint
 from tpu_spec.runtime.loading import DTYPES
-from tpu_spec.verification.verify import METHODS
 
 _PROMPTS = (
     "Explain why the sky is blue.",

@@ -9,11 +9,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tpu_spec.backends import choice, probe
 from tpu_spec.bench import sampler_report, sampler_tasks, workloads
 from tpu_spec.cli import report_files
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.sampling import backends, probe
 
 
 def register(benchmarks: Any) -> None:
@@ -39,7 +39,7 @@ def register(benchmarks: Any) -> None:
         choices=sampler_tasks.CASE_NAMES,
         help="default all",
     )
-    add("--implementation", choices=backends.IMPLEMENTATIONS, help="default: the device's fastest")
+    add("--implementation", choices=choice.IMPLEMENTATIONS, help="default: the device's fastest")
     report_files.add_flags(parser)
     parser.set_defaults(run=run)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
+from tpu_spec.backends import choice
 from tpu_spec.bench import device_check
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.sampling import backends
 
 _PACKAGES = ("tpu-spec", "jax", "jaxlib", "libtpu", "torch", "torch_xla", "triton", "tpu-inference")
 
@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--implementation",
         action="append",
-        choices=[name for name in backends.IMPLEMENTATIONS if name != "reference"],
+        choices=[name for name in choice.IMPLEMENTATIONS if name != "reference"],
         help="may be repeated (default: the device's kernel, and xla)",
     )
     parser.set_defaults(run=run)
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Python {platform.python_version()} on {platform.platform()}")
     print(", ".join(_installed_versions()))
     try:
-        devices, kernel = jax.local_devices(), backends.kernel_of_device()
+        devices, kernel = jax.local_devices(), choice.kernel_of_device()
     except RuntimeError as error:
         raise ValueError(f"JAX cannot start: {error}") from None
     print(f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform}); the first is checked")
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(_why_no_kernel(devices[0].platform))
     names = list(dict.fromkeys(arguments.implementation or filter(None, (kernel, "xla"))))
     for name in names:
-        backends.resolve(name)
+        choice.check_implementation(name)
 
     print(
         f"\n{num_rows} rows of {vocab_size} synthetic bfloat16 logits. Times are per call, with dispatch.\n"

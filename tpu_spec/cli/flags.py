@@ -9,14 +9,13 @@ from typing import Any
 
 import jax
 
+from tpu_spec.backends.choice import IMPLEMENTATIONS
+from tpu_spec.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
-from tpu_spec.sampling.backends import IMPLEMENTATIONS
-from tpu_spec.sampling.logprobs import LOGPROBS_MODES
-from tpu_spec.verification.verify import METHODS
 
 MODEL_HELP = "a Hugging Face Hub name or a folder"
 

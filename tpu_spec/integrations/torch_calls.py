@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from tpu_spec import torch_devices
+from tpu_spec.arguments import check_meta, parse_word
 from tpu_spec.metadata import device_cache, tensors
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, device_of
-from tpu_spec.sampling.arguments import check_meta, parse_word
 
 P = ParamSpec("P")
 Result = TypeVar("Result")

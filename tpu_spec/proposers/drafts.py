@@ -8,11 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec import noise
-from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
-from tpu_spec.sampling import adjust, backends, kept_set
-from tpu_spec.sampling.rows import key_words
+from tpu_spec.api import draw_draft
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 
 State = TypeVar("State")
 
@@ -52,16 +49,11 @@ class DraftSampler:
             None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
         )
 
-        draw: Callable[..., Drafts] = DraftSampler._draw
-        if self.mesh is not None:  # the compiler cannot place a kernel on a mesh by itself
-            whole = jax.sharding.PartitionSpec()
-            draw = jax.shard_map(draw, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
-
         def add_draft(
             index: jax.Array, carry: tuple[Drafts, jax.Array, State]
         ) -> tuple[Drafts, jax.Array, State]:
             drafts, logits, state = carry
-            drafts = draw(self, logits, drafts, index, num_drafts)
+            drafts = self._draw(logits, drafts, index, num_drafts)
             if width == 1:
                 return drafts, logits, state
             fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
@@ -76,25 +68,21 @@ class DraftSampler:
         return drafts, state
 
     def _draw(self, logits: jax.Array, drafts: Drafts, index: jax.Array, num_drafts: jax.Array) -> Drafts:
-        vocab_size, settings = logits.shape[1], settings_of(self.meta)
         # `block` sees drafts past the point where it stops, so no later round may draw them again.
         stream = self.positions if self.method == "block" else jnp.zeros_like(self.positions)
-        key = noise.row_key(*key_words(settings, stream, self.positions + index))
-        params = DrawParams.of(settings, key, vocab_size)
-        logits = lax.cond(
-            adjust.needs_adjusting(settings, None),
-            lambda x: adjust.adjust_logits(x, self.meta.advance(drafts.token_ids), None),
-            lambda x: x,
-            logits.astype(jnp.float32),
+        token_ids, drawn_from = draw_draft(
+            logits,
+            self.meta.advance(drafts.token_ids),
+            self.positions + index,
+            stream,
+            keeps_logits=drafts.logits is not None,
+            implementation=self.implementation,
+            mesh=self.mesh,
         )
         if drafts.logits is not None:
-            # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
-            logits = jnp.where(kept_set.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)
-            params = params.unfiltered()._replace(scale=params.scale)
-            drafts = drafts._replace(logits=drafts.logits.at[:, index].set(logits))
-        token_ids = backends.resolve(self.implementation)(logits, params, vocab_size)
+            drafts = drafts._replace(logits=drafts.logits.at[:, index].set(drawn_from))
         is_wanted = (index < num_drafts) & ((index == 0) | (drafts.token_ids[:, index - 1] >= 0))
-        token_ids = jnp.where(is_wanted, jnp.maximum(token_ids, -1), -1)
+        token_ids = jnp.where(is_wanted, token_ids, -1)
         return drafts._replace(token_ids=drafts.token_ids.at[:, index].set(token_ids))
 
 

@@ -5,11 +5,12 @@ import os
 import warnings
 from typing import Self
 
+from tpu_spec import arguments
+from tpu_spec.backends import choice
+from tpu_spec.call import METHODS
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.sampling import arguments, backends
-from tpu_spec.verification.verify import METHODS
 
 _LOWEST = {
     "num_speculative_tokens": 0,
@@ -53,7 +54,7 @@ class EngineConfig:
             raise ValueError(f"capacities must be a Capacities, not {self.capacities!r}.")
         if not isinstance(self.cache_dir, str | os.PathLike | None):
             raise ValueError(f"cache_dir must be a folder's path, not {self.cache_dir!r}.")
-        backends.resolve(self.implementation)
+        choice.check_implementation(self.implementation)
 
     def for_context(self, context_length: int) -> Self:
         """Returns the options as they apply to a model with this context."""

@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.api import verify
+from tpu_spec.metadata.ragged import leading_run
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, is_stop_token, settings_of
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
+from tpu_spec.results import VerifyOutput
 from tpu_spec.runtime.config import EngineConfig
-from tpu_spec.verification.verify import VerifyOutput, leading_run, verify
 
 
 class Weights(NamedTuple):

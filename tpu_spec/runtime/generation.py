@@ -8,12 +8,11 @@ import numpy as np
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.results import Logprobs, VerifyOutput
 from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate, TokenLogprobs
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.text_stream import TextStream
-from tpu_spec.sampling.logprobs import Logprobs
-from tpu_spec.verification.verify import VerifyOutput
 
 _ERRORS = {
     Status.NAN_LOGITS: "The model's logits held a NaN.",

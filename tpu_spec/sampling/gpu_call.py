@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.sampling import backends
+from tpu_spec.backends import choice
 from tpu_spec.sampling.described_rows import Options
 from tpu_spec.sampling.sharded.placement import Placement, all_rows
 
@@ -41,7 +41,7 @@ def or_triton(
         return all_rows(placement, jax_call.call(launch.Inputs(**arrays), plan, shapes))
 
     def run(**arrays: Any) -> Results:
-        if not backends.uses_triton(options.implementation, arrays["logits"].dtype, options.vocab_size):
+        if not choice.uses_triton(options.implementation, arrays["logits"].dtype, options.vocab_size):
             return in_jax(**arrays)
         if placement and placement.batch_axes and arrays.get("cu_num_logits") is not None:
             return in_jax(**arrays)  # a request's rows may lie on several chips, so Triton only draws

@@ -1,37 +1,16 @@
 """The chosen token's logprob and rank, and the most likely tokens, without sorting."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.results import Logprobs
 from tpu_spec.sampling import kept_set
 
-LOGPROBS_MODES = ("raw", "processed")
 _BLOCK = 128
-
-
-class Logprobs(NamedTuple):
-    """Logprobs of drawn tokens. `...` is the shape of the token ids, and N is `Capacities.max_logprobs`.
-
-    What a request did not ask for, or has no token for, holds a logprob of -inf, rank 0 and id -1.
-    """
-
-    sampled: jax.Array  # f32[...]
-    rank: jax.Array  # i32[...]: how many tokens are at or above the chosen one
-    top_token_ids: jax.Array  # i32[..., N], best first
-    top_logprobs: jax.Array  # f32[..., N]
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], width: int) -> Self:
-        return cls(
-            sampled=jnp.full(shape, -jnp.inf, jnp.float32),
-            rank=jnp.zeros(shape, jnp.int32),
-            top_token_ids=jnp.full((*shape, width), -1, jnp.int32),
-            top_logprobs=jnp.full((*shape, width), -jnp.inf, jnp.float32),
-        )
 
 
 class RowSummary(NamedTuple):

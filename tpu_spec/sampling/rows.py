@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.backends import choice, probe
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.layout import Settings
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
-from tpu_spec.sampling import adjust, backends, chunks, probe
+from tpu_spec.results import Logprobs
+from tpu_spec.sampling import adjust, chunks
 from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, history_of_rows
-from tpu_spec.sampling.logprobs import Logprobs, compute_logprobs
+from tpu_spec.sampling.logprobs import compute_logprobs
 from tpu_spec.sampling.row_blocks import slice_rows
 from tpu_spec.sampling.whole_rows import WholeRows
 
@@ -37,7 +39,7 @@ def draw_rows(
 ) -> tuple[jax.Array, Logprobs]:
     """Returns each row's token, or minus its `Status`, and its logprobs."""
     batch = _Batch(logits, rows, cu_num_logits, meta, draft_token_ids, grammar_bitmask, options, ratio_test)
-    name, draw = options.implementation, backends.resolve(options.implementation)
+    name, draw = options.implementation, choice.resolve(options.implementation)
     if name not in (None, "pallas"):
         return batch.with_extras_in_xla(draw)
     from tpu_spec.sampling import tpu_rows  # Pallas takes a while to import
@@ -53,14 +55,14 @@ def draw_rows(
 
     elsewhere = functools.partial(in_pallas, interpret=True)
     if name is None:
-        kernel = backends.kernel_of_device()
+        kernel = choice.kernel_of_device()
         if kernel == "pallas" and not probe.passes(
             "pallas (with extras)", tpu_rows.draw_on_trial, logits.dtype, options.vocab_size
         ):
             return batch.with_extras_in_xla(draw)
         # Naming XLA saves tracing the TPU's kernel again, for a branch that no TPU takes.
         elsewhere = functools.partial(
-            batch.with_extras_in_xla, draw if kernel == "triton" else backends.resolve("xla")
+            batch.with_extras_in_xla, draw if kernel == "triton" else choice.resolve("xla")
         )
     return lax.platform_dependent(tpu=functools.partial(in_pallas, interpret=False), default=elsewhere)
 
@@ -87,7 +89,7 @@ class _Batch(NamedTuple):
         most = chunks.rows_per_chunk(options.max_chunk_bytes, options.vocab_size, self.meta, per_request)
         return min(most, max(_SMALL_CHUNK_ROWS // per_request, 1) * per_request) if small else most
 
-    def process(self, draw: backends.Draw, start: Any, size: int) -> tuple[jax.Array, Logprobs]:
+    def process(self, draw: choice.Draw, start: Any, size: int) -> tuple[jax.Array, Logprobs]:
         """Works out one chunk, with every extra, in float32."""
         vocab_size, width = self.options.vocab_size, self.meta.capacities.max_logprobs
         raw, grammar = jax.tree.map(
@@ -111,7 +113,7 @@ class _Batch(NamedTuple):
 
         return tokens, lax.cond(jnp.any(wanted >= 0), logprobs, lambda: Logprobs.empty((size,), width))
 
-    def with_extras_in_xla(self, draw: backends.Draw) -> tuple[jax.Array, Logprobs]:
+    def with_extras_in_xla(self, draw: choice.Draw) -> tuple[jax.Array, Logprobs]:
         num_rows = len(self.rows.request)
         nothing = no_tokens, no_logprobs = self.nothing()
 

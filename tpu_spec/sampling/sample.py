@@ -1,27 +1,20 @@
 """`sample` and `processed_logits`."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tpu_spec import noise
+from tpu_spec import arguments, noise
 from tpu_spec.metadata.draw_params import LARGEST_UNSHIFTED, DrawParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
-from tpu_spec.sampling import adjust, arguments, kept_set
+from tpu_spec.results import Logprobs, SampleOutput
+from tpu_spec.sampling import adjust, kept_set
 from tpu_spec.sampling.described_rows import Options, Rows
 from tpu_spec.sampling.gpu_call import or_triton
-from tpu_spec.sampling.logprobs import Logprobs
 from tpu_spec.sampling.rows import key_words
 from tpu_spec.sampling.sharded.placement import Placement, VocabAxis, all_rows, run_placed
 from tpu_spec.sampling.sharded.rows import draw_rows
-
-
-class SampleOutput(NamedTuple):
-    token_ids: jax.Array  # i32[B]; -1 where the row failed
-    status: jax.Array  # i32[B]: a `Status`, 0 for ok
-    logprobs: Logprobs  # [B] and [B, N]
 
 
 def sample(

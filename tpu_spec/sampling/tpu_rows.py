@@ -15,9 +15,9 @@ from tpu_spec.pallas_kernels.dense import draw_dense
 from tpu_spec.pallas_kernels.draw import draw, draw_with_extras
 from tpu_spec.pallas_kernels.kernel import Work
 from tpu_spec.pallas_kernels.list_adjust import Adjustments, Lists
+from tpu_spec.results import Logprobs
 from tpu_spec.sampling import tpu_masks
 from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, for_each_row
-from tpu_spec.sampling.logprobs import Logprobs
 
 _MAX_BLOCK_BYTES = 12 << 20  # of a v4's 16 MiB of VMEM
 

@@ -2,26 +2,27 @@
 
 import functools
 import math
-from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_spec import noise
+from tpu_spec import arguments, noise
+from tpu_spec.call import METHODS
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.metadata.ragged import leading_run
 from tpu_spec.metadata.sampling_metadata import (
     TPUSupportedSamplingMetadata,
     as_integers,
     is_stop_token,
     settings_of,
 )
-from tpu_spec.sampling import arguments
+from tpu_spec.results import Logprobs, VerifyOutput
 from tpu_spec.sampling.described_rows import Options, Rows, for_each_row
 from tpu_spec.sampling.gpu_call import or_triton
-from tpu_spec.sampling.logprobs import Logprobs, only_where
+from tpu_spec.sampling.logprobs import only_where
 from tpu_spec.sampling.rows import key_words
 from tpu_spec.sampling.sharded.placement import (
     Placement,
@@ -33,23 +34,6 @@ from tpu_spec.sampling.sharded.placement import (
 )
 from tpu_spec.sampling.sharded.rows import draw_rows
 from tpu_spec.verification.ratio_tests import DraftsWithLogits
-
-METHODS = ("coupled", "rejection", "block")
-
-
-class VerifyOutput(NamedTuple):
-    token_ids: jax.Array  # i32[B, K + 1], padded with -1
-    logprobs: Logprobs  # [B, K + 1] and [B, K + 1, N]
-    num_sampled: jax.Array  # i32[B]: the tokens emitted
-    num_rejected: jax.Array  # i32[B]: real drafts + 1 - num_sampled; 0 for padding and in prefill
-    status: jax.Array  # i32[B]: the `Status` of the last position reached
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], num_drafts: int, meta: TPUSupportedSamplingMetadata) -> Self:
-        """Returns a result in which nothing is emitted, with `shape` in place of [B]."""
-        slots, zeros = (*shape, num_drafts + 1), jnp.zeros(shape, jnp.int32)
-        logprobs = Logprobs.empty(slots, meta.capacities.max_logprobs)
-        return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros)
 
 
 def verify(
@@ -251,8 +235,3 @@ def _emit(
         num_rejected=jnp.where(is_live, (drafts >= 0).sum(axis=1, dtype=jnp.int32) + 1 - num_sampled, 0),
         status=jnp.where(is_reached, jnp.maximum(-results, 0), 0).max(axis=1),
     )
-
-
-def leading_run(flags: jax.Array) -> jax.Array:  # bool[B, n]
-    """Keeps each row's flags up to its first false one."""
-    return jnp.cumsum(~flags, axis=1) == 0

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_inference.layers.common.sharding import ShardingAxisName
 
+from tpu_spec import api
 from tpu_spec.integrations.vllm.batch import Drawn, Rows, SamplingMetadata, by_rank, mesh_axes
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
-from tpu_spec.sampling import sample as sampling
 
 
 def sample(
@@ -77,7 +77,7 @@ def _convert(logits: jax.Array, sharding: NamedSharding) -> jax.Array:
 def _draw(rng: jax.Array, mesh: Mesh, logits: jax.Array, rows: Rows) -> jax.Array:  # i32[B]
     vocab_axis = mesh_axes(mesh, ShardingAxisName.MLP_TENSOR)
     meta = rows.keyed(rng, keeps_seed=rows.is_seeded)
-    token_ids = sampling.sample(logits, meta, rows.positions, mesh=mesh, vocab_axis=vocab_axis).token_ids
+    token_ids = api.sample(logits, meta, rows.positions, mesh=mesh, vocab_axis=vocab_axis).token_ids
     token_ids = jnp.where(token_ids >= 0, token_ids, rows.fallback_token_ids)
     return jax.lax.with_sharding_constraint(token_ids, NamedSharding(mesh, PartitionSpec()))
 
@@ -93,7 +93,7 @@ def processed(mesh: Mesh, logits: jax.Array, meta: TPUSupportedSamplingMetadata)
 def processed_rows(logits: jax.Array, meta: TPUSupportedSamplingMetadata) -> jax.Array:  # f32[R, V]
     """As in vLLM, a greedy row keeps every token."""
     temperature = settings_of(meta).temperature
-    rows = sampling.processed_logits(
+    rows = api.processed_logits(
         logits, with_settings(meta, temperature=jnp.where(temperature > 0, temperature, 1.0))
     )
     return jnp.pad(rows, ((0, 0), (0, logits.shape[1] - rows.shape[1])), constant_values=-jnp.inf)

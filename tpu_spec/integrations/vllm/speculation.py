@@ -13,10 +13,10 @@ from jax import lax
 from jax.sharding import Mesh
 from tpu_inference.layers.jax.sample import rejection_sampler
 
+from tpu_spec.api import verify
 from tpu_spec.integrations.vllm import sampler
 from tpu_spec.integrations.vllm.batch import Drawn, Rows, SamplingMetadata, by_rank
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.verification.verify import verify
 
 _NO_TOKEN = -2  # not even a placeholder
 

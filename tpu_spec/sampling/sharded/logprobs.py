@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.sampling.logprobs import Logprobs, RowSummary, logprobs_of, summarise, take_best
+from tpu_spec.results import Logprobs
+from tpu_spec.sampling.logprobs import RowSummary, logprobs_of, summarise, take_best
 from tpu_spec.sampling.sharded.shard import Shard, as_words, in_order_sum
 
 _HEADER_WORDS = 4

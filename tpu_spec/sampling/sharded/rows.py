@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.results import Logprobs
 from tpu_spec.sampling import adjust, chunks, rows
 from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, history_of_rows
-from tpu_spec.sampling.logprobs import Logprobs
 from tpu_spec.sampling.row_blocks import slice_rows
 from tpu_spec.sampling.sharded.draw import draw, filter_logits
 from tpu_spec.sampling.sharded.logprobs import compute_logprobs

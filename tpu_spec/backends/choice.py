@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from tpu_spec.backends import probe
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import probe, reference, xla
+from tpu_spec.sampling import reference, xla
 
 Draw = Callable[[jax.Array, DrawParams, int], jax.Array]
 
@@ -91,3 +92,8 @@ def _why_no_triton() -> str | None:
     from tpu_spec.triton_kernels import jax_call
 
     return jax_call.why_unavailable()
+
+
+def check_implementation(implementation: str | None) -> None:
+    """Raises a `ValueError` if the name is unknown, or the back end cannot run on this machine."""
+    resolve(implementation)

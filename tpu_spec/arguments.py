@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_spec.call import LOGPROBS_MODES
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, bitmask_words
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, as_integers
-from tpu_spec.sampling.logprobs import LOGPROBS_MODES
 
 
 def check_logits(name: str, logits: Any, leading: tuple[int | None, ...], vocab_size: int | None) -> int:

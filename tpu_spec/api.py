@@ -1,0 +1,56 @@
+"""The sampler's calls."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec import noise
+from tpu_spec.backends import choice
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.sampling import adjust, kept_set
+from tpu_spec.sampling.rows import key_words
+from tpu_spec.sampling.sample import processed_logits, sample
+from tpu_spec.sampling.sharded.placement import VocabAxis
+from tpu_spec.verification.verify import verify
+
+__all__ = ["draw_draft", "processed_logits", "sample", "verify"]
+
+
+def draw_draft(
+    logits: jax.Array,  # [B, V], in target ids
+    meta: TPUSupportedSamplingMetadata,  # advanced by the earlier drafts
+    positions: jax.Array,  # i32[B]: this draft's index in its sequence
+    stream: jax.Array,  # i32[B]
+    *,
+    keeps_logits: bool = False,
+    implementation: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    vocab_axis: VocabAxis = None,
+) -> tuple[jax.Array, jax.Array | None]:  # i32[B], -1 where the row failed; f32[B, V]
+    """Draws `sample`'s tokens, with no logprobs. `keeps_logits` also gives `verify` its `draft_logits`."""
+
+    def draw(
+        logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array, stream: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        vocab_size, settings = logits.shape[1], settings_of(meta)
+        params = DrawParams.of(settings, noise.row_key(*key_words(settings, stream, positions)), vocab_size)
+        logits = lax.cond(
+            adjust.needs_adjusting(settings, None),
+            lambda x: adjust.adjust_logits(x, meta, None),
+            lambda x: x,
+            logits.astype(jnp.float32),
+        )
+        if keeps_logits:
+            # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
+            logits = jnp.where(kept_set.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)
+            params = params.unfiltered()._replace(scale=params.scale)
+        token_ids = choice.resolve(implementation)(logits, params, vocab_size)
+        return jnp.maximum(token_ids, -1), logits if keeps_logits else None
+
+    if mesh is not None:  # the compiler cannot place a kernel on a mesh by itself
+        whole = jax.sharding.PartitionSpec()
+        return jax.shard_map(draw, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
+            logits, meta, positions, stream
+        )
+    return draw(logits, meta, positions, stream)
