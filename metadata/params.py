@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOAT32_TINY = float(np.finfo(np.float32).tiny)
+MAX_SAMPLES = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,8 @@ class SamplingParams:
     """How one request picks its tokens. docs/sampling.md defines each field.
 
     Values are taken as people write them: `None` means the default, NumPy scalars and arrays count as
-    numbers and lists, and `logit_bias` may have the string keys of a JSON object.
+    numbers and lists, and `logit_bias` may have the string keys of a JSON object. `n` and `prompt_logprobs`
+    are for `Engine` alone: see docs/engine.md.
 
     Raises:
         ValueError: for a value that cannot be honoured. The message names the field.
@@ -40,6 +43,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    n: int = 1
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -140,7 +145,7 @@ def _flag(name: str, value: Any) -> bool:
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "temperature": _number("that is finite and at least 0", lambda x: 0 <= x < 2**1024),
+    "temperature": _number("that is finite and at least 0", lambda x: 0 <= x <= sys.float_info.max),
     "top_k": lambda name, value: parse_integer(name, value, low=-1),
     "top_p": _number("above 0 and at most 1", lambda x: 0 < x <= 1),
     "min_p": _number("from 0 to 1", lambda x: 0 <= x <= 1),
@@ -157,4 +162,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "stop": _stop_strings,
     "ignore_eos": _flag,
     "logprobs": parse_integer,
+    "n": lambda name, value: parse_integer(name, value, low=1, high=MAX_SAMPLES),
+    "prompt_logprobs": parse_integer,
 }

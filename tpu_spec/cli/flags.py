@@ -7,13 +7,11 @@ import re
 import warnings
 from typing import Any
 
-import jax
-
 from tpu_spec.backends.choice import IMPLEMENTATIONS
 from tpu_spec.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams, parse_integer
-from tpu_spec.runtime import compile_cache
+from tpu_spec.runtime import compile_cache, devices
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
 
@@ -80,14 +78,7 @@ def join_hosts(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--coordinator must be HOST:PORT, not {arguments.coordinator!r}.")
     count = parse_integer("--num-processes", arguments.num_processes, low=1)
     own_id = parse_integer("--process-id", arguments.process_id, high=count - 1)
-    # The coordinator listens only on the address that it was given, not on every interface.
-    jax.distributed.initialize(
-        arguments.coordinator,
-        count,
-        own_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=arguments.coordinator,
-    )
+    devices.join_hosts(arguments.coordinator, count, own_id)
 
 
 def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -> dict[str, Any]:

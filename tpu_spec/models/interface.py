@@ -61,6 +61,8 @@ class Model:
         extra_inputs: one token's shape for each `ExtraInput` that `forward` gets during prefill.
         mesh: for a model on several chips, their mesh, with the one automatic axis "model". The logits are
             split along it by vocabulary. `params` and `cache_shape` carry their own shardings.
+        supports_prefix_caching: whether requests may share KV blocks. Set it only if `forward` reaches the
+            cache through `PagedBatch` alone, and a block depends on nothing but the tokens up to its end.
     """
 
     params: Any
@@ -71,3 +73,4 @@ class Model:
     context_length: int
     extra_inputs: Mapping[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
     mesh: jax.sharding.Mesh | None = None
+    supports_prefix_caching: bool = False

@@ -12,6 +12,8 @@ from jax.sharding import AxisType, Mesh
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.models.parallel import AXIS
 
+_given_process_id: int | None = None
+
 
 def tensor_parallel_mesh(
     size: int, implementation: str | None, devices: Sequence[Any] | None = None
@@ -38,13 +40,31 @@ def tensor_parallel_mesh(
     return Mesh(np.array(devices[:size]), (AXIS,))
 
 
+def join_hosts(coordinator: str, num_processes: int, process_id: int) -> None:
+    global _given_process_id
+    # The coordinator listens only on the address that it was given, not on every interface.
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+    )
+    _given_process_id = process_id
+
+
+def is_first_host() -> bool:
+    """On a TPU, `jax.process_index()` follows the slice's wiring, not the number that a host is given."""
+    return (jax.process_index() if _given_process_id is None else _given_process_id) == 0
+
+
 def from_first_host(values: np.ndarray) -> np.ndarray:
     """Returns the first host's values, which may have another length. Every host has to call this."""
     if jax.process_count() == 1:
         return values
-    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(values))))
+    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(values)), is_first_host()))
     padded = np.resize(values, length + 1)  # a broadcast of nothing fails
-    return np.asarray(multihost_utils.broadcast_one_to_all(padded))[:length]
+    return np.asarray(multihost_utils.broadcast_one_to_all(padded, is_first_host()))[:length]
 
 
 def check_same_on_every_host(what: str, text: str) -> None:

@@ -12,7 +12,9 @@ class TokenLogprobs:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RequestOutput:
+class Completion:
+    """One of a request's `n` samples."""
+
     prompt_token_ids: list[int]
     token_ids: list[int]  # a stop token is included
     text: str  # without a stop token or stop string; empty if the model has no tokenizer
@@ -25,10 +27,21 @@ class RequestOutput:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class RequestOutput(Completion):
+    """A request's result. The fields that it has from `Completion` are those of its first sample."""
+
+    outputs: list[Completion] = dataclasses.field(default_factory=list, repr=False)
+    # One per prompt token, if they were asked for. Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StreamUpdate:
-    """What one request has gained since its last update."""
+    """What one sample of a request has gained since its last update."""
 
     request_id: Any  # as given to `add_request`; in `stream`, the prompt's index
     token_ids: list[int]
     text: str
     output: RequestOutput | None  # in a request's last update, its whole result
+    index: int = 0  # which of the `n` samples
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if they were asked for
