@@ -49,6 +49,11 @@ def test_widening_keeps_a_rows_best_tokens_and_adds_only_from_its_tail():
     np.testing.assert_array_equal(np.sort(widened)[:, -50:], np.sort(rows)[:, -50:])
 
 
+def test_for_a_mesh_the_ids_stay_where_the_model_put_them():
+    rows = np.random.default_rng(0).normal(size=(2, 100)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(workloads.widen(rows, 2, 1000, keep_ids=True)[:, :100], rows)
+
+
 def test_the_sorting_sampler_draws_from_the_right_distribution():
     row, fields = np.linspace(2, -2, 20, dtype=np.float32), {"top_k": 9, "top_p": 0.9, "min_p": 0.01}
     columns = (np.full(20_000, value) for value in (0.8, *fields.values()))

@@ -27,7 +27,8 @@ class Task(NamedTuple):
     @property
     def has_rivals(self) -> bool:
         """The other samplers take a temperature and filters, and nothing else."""
-        return self.case in workloads.CASES and not workloads.CASES[self.case].has_extras
+        case = workloads.CASES.get(self.case)
+        return case is not None and not case.has_extras and not case.has_bad_words
 
     def column(self, name: str) -> np.ndarray:  # [B]
         values = [getattr(request, name) for request in self.requests["params"]]

@@ -11,7 +11,7 @@ import numpy as np
 from tpu_spec.metadata.params import SamplingParams
 
 TEMPERATURE = 0.8
-_PROMPT_LENGTH, _OUTPUT_LENGTH, _NUM_BIASES = 512, 128, 20
+_PROMPT_LENGTH, _OUTPUT_LENGTH, _NUM_BIASES, _NUM_BAD_WORDS = 512, 128, 20, 16
 
 
 def load_rows(path: Path) -> np.ndarray:  # f32[N, V]
@@ -34,15 +34,23 @@ def synthetic_rows(num_rows: int = 64, vocab_size: int = 32768) -> np.ndarray:  
     return (20 - rng.uniform(1.2, 3.0, (num_rows, 1)) * np.log(ranks)).astype(np.float32)
 
 
-def widen(rows: np.ndarray, num_rows: int, vocab_size: int) -> np.ndarray:  # f32[N, any] -> bf16[R, V]
-    """Fills each row up with values from its own lower half, or keeps its best, and shuffles it."""
+def widen(
+    rows: np.ndarray, num_rows: int, vocab_size: int, *, keep_ids: bool = False
+) -> np.ndarray:  # f32[N, any] -> bf16[R, V]
+    """Fills each row up with values from its own lower half, or keeps its best, and shuffles it.
+
+    A mesh needs `keep_ids`: a tokenizer gives common tokens low ids, so the first chip holds most of them.
+    """
     rng = np.random.default_rng(0)
-    ranked = -np.sort(-rows[:num_rows], axis=1)
     widened = np.empty((num_rows, vocab_size), ml_dtypes.bfloat16)
     for index in range(num_rows):
-        row = ranked[index % len(ranked)]
-        tail = rng.choice(row[len(row) // 2 :], max(vocab_size - len(row), 0))
-        widened[index] = rng.permutation(np.concatenate([row[:vocab_size], tail]))
+        row = rows[index % len(rows)]
+        order = np.argsort(-row)
+        tail = rng.choice(row[order[len(row) // 2 :]], max(vocab_size - len(row), 0))
+        if keep_ids:
+            widened[index] = np.concatenate([row[np.sort(order[:vocab_size])], tail])
+        else:
+            widened[index] = rng.permutation(np.concatenate([row[order[:vocab_size]], tail]))
     return widened
 
 
@@ -57,6 +65,7 @@ class Case:
     filters: Sequence[dict[str, Any]]
     reshape: Callable[[np.ndarray], np.ndarray] = np.asarray  # widened rows -> this case's logits
     has_extras: bool = False  # penalties, bias and five logprobs
+    has_bad_words: bool = False
 
     def requests(self, logits: np.ndarray) -> dict[str, Any]:  # [B, V]
         """Returns the arguments of `TPUSupportedSamplingMetadata.from_params`."""
@@ -76,6 +85,13 @@ class Case:
             for request, ids in zip(fields, biased, strict=True):
                 request.update(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.2)
                 request.update(logit_bias={token: rng.normal() for token in ids}, logprobs=5)
+        if self.has_bad_words:
+            rng = np.random.default_rng(0)
+            outputs = history.setdefault(
+                "output_token_ids", [_likely_and_other_ids(row, _OUTPUT_LENGTH, rng) for row in logits]
+            )
+            for request, row, output in zip(fields, logits, outputs, strict=True):
+                request["bad_words_token_ids"] = _bad_words(row, output, rng)
         params = [SamplingParams(**request) for request in fields]
         return {"params": params, "padded_num_reqs": num_rows, "vocab_size": vocab_size, **history}
 
@@ -84,6 +100,15 @@ def _likely_and_other_ids(row: np.ndarray, count: int, rng: np.random.Generator)
     """A text tends to hold the tokens that are likely next, so a quarter are among the row's best."""
     likely = np.argpartition(-row.astype(np.float32), min(count, len(row) - 1))[:count]
     return [*rng.choice(likely, count // 4).tolist(), *rng.integers(len(row), size=count * 3 // 4).tolist()]
+
+
+def _bad_words(row: np.ndarray, output: list[int], rng: np.random.Generator) -> list[list[int]]:
+    """Words of one to three tokens. The output ends as every other one begins, which bans a token."""
+    words = []
+    for index, last in enumerate(_likely_and_other_ids(row, _NUM_BAD_WORDS, rng)):
+        before = output if index % 2 else rng.integers(len(row), size=2).tolist()
+        words.append([*before[len(before) - index % 3 :], last])
+    return words
 
 
 def top_k_case(top_k: int) -> Case:
@@ -97,6 +122,9 @@ CASES = {
     "top-k": top_k_case(50),
     "top-p": Case([_TOP_P]),
     "extras": dataclasses.replace(top_k_case(50), has_extras=True),
+    "penalty": Case([{"temperature": 1.0}], has_extras=True),
+    "penalty-top-p": Case([{"temperature": 1.0, **_TOP_P}], has_extras=True),
+    "bad-words": dataclasses.replace(top_k_case(50), has_bad_words=True),
     "hot": Case([{"temperature": 1.5, **_TOP_P}]),
     "flat": Case([_TOP_P], reshape=_flat),
     "all-equal": Case([_TOP_P], reshape=np.zeros_like),
