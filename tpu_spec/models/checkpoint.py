@@ -1,8 +1,9 @@
 """Finds a checkpoint's files, on the Hugging Face Hub or in a folder, and reads them."""
 
+import collections
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ import huggingface_hub.utils
 import numpy as np
 import safetensors
 
+from tpu_spec.models.settings import Settings
 from tpu_spec.models.torch_file import TorchFile
 
+# ModelOpt, GPTQ and AWQ describe their weights in a file beside the config.
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -20,10 +24,14 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    *_QUANTIZATION_FILES,
 )
 # In order of preference. Each may instead be in shards, which NAME.index.json lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+# As NumPy and safetensors name them.
+_FLOAT_TYPES = {"float64", "float32", "float16", "bfloat16", "F64", "F32", "F16", "BF16"}
+_INTEGER_TYPES = {"int64", "int32", "int16", "uint8", "bool", "I64", "I32", "I16", "U32", "U8", "BOOL"}
 
 
 class _LateBar(huggingface_hub.utils.tqdm):
@@ -42,14 +50,27 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
 
     Without weights this is quick, so that an unsupported model is refused before gigabytes arrive.
     """
-    if (path := Path(name).expanduser()).is_dir():
-        return path
-    if not with_weights:
-        return _download(name, _SMALL_FILES)
-    for file in _WEIGHT_FILES:
-        if _weight_files(folder := _download(name, [*_SMALL_FILES, file.replace(".", "*.") + "*"])):
-            break
+    is_local = (folder := Path(name).expanduser()).is_dir()
+    if not is_local:
+        folder = _download(name, _SMALL_FILES)
+    _refuse_quantized(folder)
+    if with_weights and not is_local:
+        for file in _WEIGHT_FILES:
+            if _weight_files(folder := _download(name, [*_SMALL_FILES, file.replace(".", "*.") + "*"])):
+                break
     return folder
+
+
+def _refuse_quantized(folder: Path) -> None:
+    for path in (folder / file for file in _QUANTIZATION_FILES):
+        settings = Settings(read_json(path, required=False), str(path))
+        # ModelOpt also writes its file for plain weights, with no algorithm in it.
+        algorithms = settings.nested("quantization").values
+        is_plain = "quant_algo" in algorithms and not any(
+            algorithms.get(name) for name in ("quant_algo", "kv_cache_quant_algo")
+        )
+        if path.is_file() and not is_plain:
+            raise ValueError(f"{path} describes quantized weights, which are not supported.")
 
 
 def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
@@ -67,14 +88,22 @@ def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
         ) from error
 
 
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8: {error}") from None
+
+
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not path.is_file():
         if required:
             raise ValueError(f"{path} is missing.")
         return {}
     try:
-        contents = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(contents, dict):
         raise ValueError(f"{path} must hold a JSON object.")
@@ -85,10 +114,15 @@ class Tensors:
     """A checkpoint's tensors, read one at a time and checked against the expected shape."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         if not (paths := _weight_files(folder)):
             raise ValueError(f"{folder} has neither {' nor '.join(_WEIGHT_FILES)}.")
-        self._files = {name: file for file in map(_open, paths) for name in file.keys()}  # noqa: SIM118
+        self._source = f"The checkpoint in {folder}"
+        self._files: dict[str, Any] = {}
+        for path, listed in paths.items():
+            file = _open(path)
+            # Of a tensor that is in two shards, the one that the index lists counts.
+            names = {*file.keys()}
+            self._files |= dict.fromkeys(names - self._files.keys() | names & listed, file)
         self.unread = set(self._files)
 
     def __contains__(self, name: str) -> bool:
@@ -99,9 +133,15 @@ class Tensors:
     ) -> np.ndarray:
         """Returns a tensor, or reads only `part` of it: a range for each axis."""
         if name not in self._files:
-            raise ValueError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        stored = self._files[name].get_slice(name)
-        stored_shape = stored.shape if isinstance(stored, np.ndarray) else tuple(stored.get_shape())
+            raise ValueError(f"{self._source} has no tensor {name}.")
+        stored = self._stored(name)
+        if isinstance(stored, np.ndarray):
+            dtype, stored_shape = stored.dtype.name, stored.shape
+        else:
+            dtype, stored_shape = stored.get_dtype(), tuple(stored.get_shape())
+        if dtype not in _FLOAT_TYPES and (is_weight or dtype not in _INTEGER_TYPES):
+            kind = f"{dtype} (float8)" if dtype.startswith("F8") else dtype
+            raise ValueError(f"{self._source} holds {name} as {kind}. Quantized weights are not supported.")
         if stored_shape != tuple(shape):
             raise ValueError(
                 f"{name} has shape {stored_shape}, but must be {tuple(shape)} to fit config.json."
@@ -109,10 +149,21 @@ class Tensors:
         self.unread.discard(name)
         if not all(part):
             return np.zeros([len(span) for span in part], np.float32)
-        tensor = stored[tuple(slice(span.start, span.stop) for span in part or map(range, shape))]
-        if is_weight and tensor.dtype.name not in _FLOAT_TYPES:
-            raise ValueError(f"{name} is {tensor.dtype}. Quantized weights are not supported.")
-        return tensor
+        return stored[tuple(slice(span.start, span.stop) for span in part or map(range, shape))]
+
+    def _stored(self, name: str) -> Any:
+        return self._files[name].get_slice(name)
+
+
+class TensorsInMemory(Tensors):
+    """Arrays under a checkpoint's names."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._source, self._files = "The dictionary of weights", dict(arrays)
+        self.unread = set(self._files)
+
+    def _stored(self, name: str) -> np.ndarray:
+        return np.asarray(self._files[name])
 
 
 class Outline(Tensors):
@@ -127,21 +178,30 @@ class Outline(Tensors):
 
 
 def has_weights(folder: Path) -> bool:
-    return bool(paths := _weight_files(folder)) and all(path.is_file() for path in paths)
+    return bool(paths := _weight_files(folder)) and all(map(os.path.isfile, paths))
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> dict[Path, set[str]]:
+    """Returns the files, each with the tensors that an index lists for it."""
     for name in _WEIGHT_FILES:
         if (folder / name).is_file():
-            return [folder / name]
-        if shards := read_json(folder / f"{name}.index.json", required=False).get("weight_map"):
-            return [folder / shard for shard in sorted({*shards.values()})]
-    return []
+            return {folder / name: set()}
+        if (path := folder / f"{name}.index.json").is_file():
+            index, shards = Settings(read_json(path), str(path)), collections.defaultdict(set)
+            weight_map = index.nested("weight_map")
+            for tensor, shard in weight_map.values.items():
+                if not (isinstance(shard, str) and shard and shard.isprintable()):
+                    weight_map.refuse(tensor, "must be the name of a file")
+                shards[folder / shard].add(tensor)
+            if not shards:
+                index.refuse("weight_map", "must give each tensor's file")
+            return dict(sorted(shards.items()))
+    return {}
 
 
 def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing.")
+    if not os.path.isfile(path):
+        raise ValueError(f"{path} is missing, though the weight_map of the index.json beside it lists it.")
     if path.suffix == ".bin":
         return TorchFile(path)
     try:

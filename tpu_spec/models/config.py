@@ -2,28 +2,44 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tpu_spec.models.rope import Rope
+from tpu_spec.models.settings import Settings
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mimo": "MiMoForCausalLM",  # Qwen2, with MTP layers
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
+
+class _Family(NamedTuple):
+    architecture: str
+    context_length: int  # where the config gives none
+
+
+FAMILIES = {
+    "llama": _Family("LlamaForCausalLM", 2048),
+    "mimo": _Family("MiMoForCausalLM", 32_768),  # Qwen2, with MTP layers
+    "ministral": _Family("MinistralForCausalLM", 131_072),  # Mistral, with `layer_types`
+    "mistral": _Family("MistralForCausalLM", 131_072),
+    "qwen2": _Family("Qwen2ForCausalLM", 32_768),
+    "qwen3": _Family("Qwen3ForCausalLM", 32_768),
 }
-# Options that change the mathematics, with the values that this code implements. Null counts as absent.
-_FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
+# Options that change the mathematics, with the values that this code implements.
+FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "use_mrope": (False,),
-    "quantization_config": (),
-    "dual_chunk_attention_config": (),
+    "partial_rotary_factor": (1,),
+    "quantization": ({},),
+    "quantization_config": ({},),
+    "compression_config": ({},),
+    "dual_chunk_attention_config": ({},),
+    "per_layer_config": ({},),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
+MAX_LAYERS = 4096
+_MAX_HEAD_DIM = 4096
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,73 +61,59 @@ class LlamaConfig:
     num_mtp_layers: int
 
     @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        family = config.get("model_type")
-        if family not in _ARCHITECTURES:
-            raise ValueError(
-                f"model_type {family!r} is not supported. Use one of: {', '.join(_ARCHITECTURES)}."
-            )
-        for architecture in config.get("architectures") or ():
-            if architecture != _ARCHITECTURES[family]:
-                raise ValueError(
-                    f"The architecture {architecture} is not supported. Use a {_ARCHITECTURES[family]}."
-                )
-        for name, implemented in _FIXED_OPTIONS.items():
-            if config.get(name) not in (None, *implemented):
-                raise ValueError(f"config.json has {name}={config[name]!r}, which is not supported.")
-        try:
-            return cls._read(config, family)
-        except KeyError as error:
-            raise ValueError(f"config.json lacks {error.args[0]}.") from None
+    def from_dict(cls, config: Mapping[str, Any], file: str = "config.json") -> Self:
+        """`file` is what errors call the config."""
+        settings = Settings(config, file)
+        family = settings.choice("model_type", None, FAMILIES)
+        known = [other.architecture.lower() for other in FAMILIES.values()]
+        if any(name.lower() not in known for name in settings.texts("architectures")):
+            settings.refuse("architectures", f"is not supported. Use a {FAMILIES[family].architecture}")
+        settings.require(FIXED_OPTIONS)
 
-    @classmethod
-    def _read(cls, config: Mapping[str, Any], family: str) -> Self:
-        hidden_size, num_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-        num_kv_heads = _size(config, "num_key_value_heads", num_heads)
+        hidden_size, num_heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
+        num_kv_heads = settings.integer("num_key_value_heads", num_heads)
         if num_heads % num_kv_heads:
+            settings.refuse("num_key_value_heads", f"must divide num_attention_heads={num_heads}")
+        head_dim = settings.integer("head_dim", 128 if family == "qwen3" else hidden_size // num_heads)
+        if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
             raise ValueError(
-                f"num_key_value_heads={num_kv_heads} must divide num_attention_heads={num_heads}."
+                f"{file} gives a head_dim of {head_dim} (by default hidden_size / num_attention_heads),"
+                f" which must be even and from 2 to {_MAX_HEAD_DIM}."
             )
-        head_dim = _size(config, "head_dim", 128 if family == "qwen3" else hidden_size // num_heads)
-        has_attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+        norm_eps = config.get("rms_norm_eps", 1e-6)
+        if isinstance(norm_eps, bool) or not isinstance(norm_eps, int | float) or not 0 <= norm_eps <= 1:
+            settings.refuse("rms_norm_eps", "must be a number from 0 to 1")
+        has_attention_bias = family in ("llama", "qwen3") and settings.flag("attention_bias")
         return cls(
-            vocab_size=_size(config, "vocab_size"),
+            vocab_size=settings.integer("vocab_size"),
             hidden_size=hidden_size,
-            intermediate_size=_size(config, "intermediate_size"),
+            intermediate_size=settings.integer("intermediate_size"),
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
-            norm_eps=config.get("rms_norm_eps", 1e-6),
-            rope=Rope.from_config(config, head_dim),
-            windows=_windows(config, family, _size(config, "num_hidden_layers")),
+            norm_eps=norm_eps,
+            rope=Rope.from_settings(settings, head_dim, FAMILIES[family].context_length),
+            windows=_windows(settings, family),
             has_qkv_bias=family in ("qwen2", "mimo") or has_attention_bias,
             has_output_bias=has_attention_bias,
-            has_mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+            has_mlp_bias=family == "llama" and settings.flag("mlp_bias"),
             has_qk_norm=family == "qwen3",
-            ties_embeddings=bool(config.get("tie_word_embeddings")),
-            num_mtp_layers=config.get("num_nextn_predict_layers") or 0,
+            ties_embeddings=settings.flag("tie_word_embeddings"),
+            num_mtp_layers=settings.integer("num_nextn_predict_layers", 0, low=0, high=MAX_LAYERS),
         )
 
 
-def _size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    size = config[name] if default is None else config.get(name) or default
-    if not isinstance(size, int) or size < 1:
-        raise ValueError(f"config.json has {name}={size!r}, which must be a positive integer.")
-    return size
-
-
-def _windows(config: Mapping[str, Any], family: str, num_layers: int) -> tuple[int | None, ...]:
-    if family == "mistral":
-        return (config.get("sliding_window", 4096),) * num_layers
-    window = (
-        config.get("sliding_window", 4096) if family != "llama" and config.get("use_sliding_window") else None
-    )
-    first_sliding = config.get("max_window_layers", 28)
-    kinds = config.get("layer_types") or [
-        "sliding_attention" if layer >= first_sliding else "full_attention" for layer in range(num_layers)
-    ]
-    if len(kinds) != num_layers or not {*kinds} <= {"full_attention", "sliding_attention"}:
-        raise ValueError(
-            f"layer_types must give full_attention or sliding_attention for {num_layers} layers."
-        )
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+def _windows(settings: Settings, family: str) -> tuple[int | None, ...]:
+    num_layers = settings.integer("num_hidden_layers", high=MAX_LAYERS)
+    is_mistral = family in ("mistral", "ministral")
+    kinds = settings.texts("layer_types")
+    if kinds and (len(kinds) != num_layers or not {*kinds} <= {_FULL, _SLIDING}):
+        settings.refuse("layer_types", f"must give {_FULL} or {_SLIDING} for each of {num_layers} layers")
+    if family == "llama" or not (is_mistral or settings.flag("use_sliding_window")):
+        return (None,) * num_layers
+    # Here null differs from absent: it means no window.
+    window = settings.integer("sliding_window", None if "sliding_window" in settings.values else 4096)
+    if not kinds:
+        first_sliding = 0 if is_mistral else settings.integer("max_window_layers", 28, low=0)
+        kinds = [_SLIDING if layer >= first_sliding else _FULL for layer in range(num_layers)]
+    return tuple(window if kind == _SLIDING else None for kind in kinds)

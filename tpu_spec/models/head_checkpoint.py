@@ -14,10 +14,11 @@ from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.head import HeadConfig, HeadWeights
 from tpu_spec.models.head_config import read_head_config
 from tpu_spec.models.layers import Linear, lm_head_of
-from tpu_spec.models.weights import WeightReader, read_block
+from tpu_spec.models.settings import Settings
+from tpu_spec.models.weights import WeightReader, read_block, refuse_unread
 
-# What training keeps beside a head, buffers that are computed here, and norms that a flag may turn off.
-_UNUSED_TENSORS = ("verifier_", "rotary_emb.", "t2d", "input_norm.", "fc_norm.")
+# What training keeps beside a head, and norms that the config may turn off.
+_UNUSED_TENSORS = ("verifier_", "t2d", "input_norm.weight", "fc_norm.")
 
 
 class HeadTarget(NamedTuple):
@@ -40,7 +41,11 @@ def read_eagle(
     """Reads the original EAGLE and EAGLE-3 layouts, and the `speculators` format."""
     tensors = reader.tensors
     assert tensors is not None, "a head's layout shows only in its tensors"
-    first = "midlayer" if any(name.startswith("midlayer.") for name in tensors.unread) else "layers.0"
+    prefixes = (
+        x for x in ("midlayer.0", "midlayer") if any(name.startswith(f"{x}.") for name in tensors.unread)
+    )
+    first = next(prefixes, "layers.0")
+    later = "midlayer" if first == "midlayer.0" else "layers"
     config, settings = read_head_config(raw_config, tensors, first, target.num_layers)
     block, vocab_size, target_width = config.block, target.vocab_size, target.embedding.shape[1]
     width, is_eagle3 = block.hidden_size, config.method == "eagle3"
@@ -55,7 +60,7 @@ def read_eagle(
     first_block = read_block(
         reader, block, first, input_width=2 * width if is_eagle3 else width, has_input_norm=is_eagle3
     )
-    blocks = (first_block, *(read_block(reader, block, f"layers.{i}") for i in range(1, len(block.windows))))
+    blocks = (first_block, *(read_block(reader, block, f"{later}.{i}") for i in range(1, len(block.windows))))
     if "embed_tokens.weight" in tensors:
         embedding = reader.embedding("embed_tokens", vocab_size, width)
     else:
@@ -81,9 +86,9 @@ def read_eagle(
             "final_norm": reader.weight("norm", width),
         }
     else:
-        ends = {"fc": reader.linear({"fc": width}, 2 * width, settings.get("bias", "fc.bias" in tensors))}
-    if unused := sorted(name for name in reader.unread if not any(part in name for part in _UNUSED_TENSORS)):
-        raise ValueError(f"The head holds {unused[0]}, which its config.json does not account for.")
+        ends = {"fc": reader.linear({"fc": width}, 2 * width, settings["bias"])}
+    harmless = _UNUSED_TENSORS if is_eagle3 else _UNUSED_TENSORS[:2]
+    refuse_unread((name for name in reader.unread if not name.startswith(harmless)), "The head")
     outside = columns.width * len(columns.parts)
     index = None if target_ids is None else reader.integers(draft_index(target_ids, vocab_size, outside))
     return config, HeadWeights(embedding=embedding, blocks=blocks, lm_head=lm_head, draft_index=index, **ends)
@@ -117,11 +122,11 @@ def read_mtp(
     config = HeadConfig(
         method="mtp",
         block=dataclasses.replace(block, windows=(None,)),
-        aux_layers=() if raw_config.get("mtp_reads_normed_state") else (num_layers,),
+        aux_layers=() if Settings(raw_config).flag("mtp_reads_normed_state") else (num_layers,),
         state_first=is_mimo,
         feeds_back_normed=True,
     )
-    return config, HeadWeights(
+    weights = HeadWeights(
         embedding=embedding,
         fc=reader.linear({fc: width}, 2 * width),
         blocks=(read_block(reader, block, prefix),),
@@ -132,6 +137,8 @@ def read_mtp(
         state_norm=reader.weight(state_norm, width),
         final_norm=reader.weight(final_norm, width),
     )
+    refuse_unread(name for name in reader.unread if name.startswith(f"{prefix}."))
+    return config, weights
 
 
 def _target_rows(
@@ -171,10 +178,8 @@ def _draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size:
     if "d2t" not in tensors and "t2d" in tensors:
         name, target_ids = "t2d", np.flatnonzero(tensors.read("t2d", (vocab_size,), is_weight=False))
     else:  # d2t holds offsets
-        name, target_ids = (
-            "d2t",
-            np.arange(size) + tensors.read("d2t", (size,), is_weight=False).astype(np.int64),
-        )
+        offsets = tensors.read("d2t", (size,), is_weight=False).astype(np.int64)
+        name, target_ids = "d2t", np.arange(size) + offsets
     if len(np.unique(target_ids)) != size or not 0 <= target_ids.min() <= target_ids.max() < vocab_size:
         raise ValueError(
             f"{name} must map {size} draft ids to different ids in the target's vocabulary of {vocab_size}."

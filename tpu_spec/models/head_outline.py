@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_spec.models.checkpoint import Outline, Tensors, has_weights
+from tpu_spec.models.settings import Settings
 
 
 def outline_from_config(folder: Path, settings: Mapping[str, Any]) -> Outline:
@@ -18,7 +19,7 @@ def outline_from_config(folder: Path, settings: Mapping[str, Any]) -> Outline:
     if "eagle3" not in kind and "draft_vocab_size" not in settings:
         return Outline({"model.mtp_layers.0."} if settings.get("model_type") == "mimo" else ())
     names = {"fc.weight", "layers.0.hidden_norm.weight", "lm_head.weight", "d2t"}
-    block = settings.get("transformer_layer_config", {})
+    block = Settings(settings).nested("transformer_layer_config").values
     if block or settings.get("target_hidden_size") not in (None, settings.get("hidden_size")):
         names.add("embed_tokens.weight")
     if block.get("model_type") == "qwen3":

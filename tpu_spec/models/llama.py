@@ -40,6 +40,7 @@ def build_llama(
         context_length=config.rope.context_length,
         extra_inputs={"prompt_embeds": jax.ShapeDtypeStruct((config.hidden_size,), dtype)},
         mesh=mesh,
+        supports_prefix_caching=True,
     )
 
 

@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+from tpu_spec.models.settings import MAX_SIZE, REQUIRED, Settings
+
+# "dynamic" changes nothing within max_position_embeddings, where sequences stay.
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+# Each kind reads its own keys. Configs often keep those of another, to no effect.
 _KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "dynamic": {"factor"},  # it changes nothing within max_position_embeddings, where sequences stay
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL_LENGTH},
-}
+    "rope_type", "type", "rope_theta", "factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor",
+    "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned",
+}  # fmt: skip
+_FIXED_OPTIONS = dict.fromkeys(("partial_rotary_factor", "attn_factor", "extrapolation_factor"), (1,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,37 +28,43 @@ class Rope:
     context_length: int
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_dim: int) -> Self:
+    def from_settings(cls, settings: Settings, head_dim: int, default_length: int) -> Self:
         """Reads `rope_scaling`, or `rope_parameters` as Transformers 5 writes it."""
-        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        options = {name: value for name, value in (config.get(key) or {}).items() if value is not None}
-        kind = options.get("rope_type", options.get("type", "default"))
-        if kind not in _KEYS:
-            raise ValueError(f"{key} of type {kind!r} is not supported. These are: {', '.join(_KEYS)}.")
-        if unknown := options.keys() - _COMMON_KEYS - _KEYS[kind]:
-            raise ValueError(f"{key} has options that are not supported: {', '.join(sorted(unknown))}.")
-        if options.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-            raise ValueError("partial_rotary_factor is not supported.")
+        parameters = settings.nested("rope_parameters")
+        options = settings.nested("rope_scaling") if settings.get("rope_scaling") else parameters
+        kind_key = "rope_type" if options.get("rope_type") else "type"
+        kind = options.choice(kind_key, "default", _KINDS)
+        options.require({name: () for name in options.values if name not in _KEYS} | _FIXED_OPTIONS)
+        if options.get(kind_key) is None and options.get("factor", 1) != 1:
+            options.refuse("factor", "needs a rope_type")
+        theta = options.number("rope_theta", settings.number("rope_theta", 10_000, above=1), above=1)
+        if parameters.number("rope_theta", theta) != theta:
+            parameters.refuse("rope_theta", "rope_scaling would hide. Move that into rope_parameters")
 
-        theta = options.get("rope_theta", config.get("rope_theta") or 10_000.0)
         frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        context_length = config.get("max_position_embeddings") or 2048
-        original_length = options.get(_ORIGINAL_LENGTH, context_length)
-        amplitude, stretched = (
-            1.0,
-            np.zeros_like(frequencies),
-        )  # how far each frequency is divided by the factor
-        if kind == "linear":
-            stretched += 1
-        elif kind == "llama3":
-            low, high = options["low_freq_factor"], options["high_freq_factor"]
-            stretched = np.clip((high - original_length * frequencies / (2 * math.pi)) / (high - low), 0, 1)
+        context_length = settings.integer("max_position_embeddings", default_length)
+        if kind in ("default", "dynamic"):
+            return cls(tuple(frequencies.tolist()), 1.0, context_length)
+        original_length = settings.integer(
+            _ORIGINAL_LENGTH, options.integer(_ORIGINAL_LENGTH, context_length)
+        )
+        is_implied = kind == "yarn" and "factor" in options.values  # by a null
+        factor = options.number(
+            "factor", context_length / original_length if is_implied else REQUIRED, above=1e-6
+        )
+        amplitude, stretched = 1.0, np.ones_like(frequencies)  # how far each is divided by the factor
+        if kind == "llama3":
+            low = options.number("low_freq_factor")
+            high = options.number("high_freq_factor")
+            if high < low:
+                options.refuse("high_freq_factor", "must be at least low_freq_factor")
+            turns = original_length * frequencies / (2 * math.pi)
+            stretched = np.clip((high - turns) / ((high - low) or 1e-30), 0, 1)
         elif kind == "yarn":
             stretched = _yarn_ramp(options, theta, head_dim, original_length)
-            amplitude = options.get("attention_factor", 1 + 0.1 * math.log(max(options["factor"], 1)))
-            context_length = max(context_length, int(original_length * options["factor"]))
-        if stretched.any():
-            frequencies = frequencies * (1 - stretched + stretched / options["factor"])
+            amplitude = options.number("attention_factor", None) or _yarn_amplitude(options, factor)
+            context_length = max(context_length, min(int(original_length * factor), MAX_SIZE))
+        frequencies = frequencies * (1 - stretched + stretched / factor)
         return cls(tuple(frequencies.tolist()), amplitude, context_length)
 
     def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:  # [B, Q] -> f32[B, Q, 1, D / 2]
@@ -73,12 +80,21 @@ def rotate(heads: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array
     )
 
 
-def _yarn_ramp(options: Mapping[str, Any], theta: float, head_dim: int, original_length: int) -> np.ndarray:
+def _yarn_amplitude(options: Settings, factor: float) -> float:
+    scale, divisor = (options.number(name, None) for name in ("mscale", "mscale_all_dim"))
+    if (scale is None) != (divisor is None):  # `transformers` then ignores it, and DeepSeek's code does not
+        options.refuse("mscale" if scale else "mscale_all_dim", "needs both mscale and mscale_all_dim")
+    growth = 0.1 * math.log(max(factor, 1))
+    return (1 + growth * (scale or 1)) / (1 + growth * (divisor or 0))
+
+
+def _yarn_ramp(options: Settings, theta: float, head_dim: int, original_length: int) -> np.ndarray:
     def pair_that_turns(times: float) -> float:
         return head_dim * math.log(original_length / (2 * math.pi * times)) / (2 * math.log(theta))
 
-    first, last = pair_that_turns(options.get("beta_fast", 32)), pair_that_turns(options.get("beta_slow", 1))
-    if options.get("truncate", True):
+    first = pair_that_turns(options.number("beta_fast", 32, above=1e-6))
+    last = pair_that_turns(options.number("beta_slow", 1, above=1e-6))
+    if options.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
-    return np.clip((np.arange(head_dim // 2) - first) / ((last - first) or 1e-3), 0, 1)
+    return np.clip((np.arange(head_dim // 2) - float(first)) / ((last - first) or 1e-3), 0, 1)

@@ -39,6 +39,10 @@ class _TensorUnpickler(pickle.Unpickler):
             return lambda *fields: _Tensor(*fields[:4])
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # for the dtypes without a storage class
+            raise pickle.UnpicklingError(
+                "it holds float8 or other quantized tensors, which are not supported"
+            )
         if module == "torch" and name in _STORAGE_DTYPES:
             return np.dtype(_STORAGE_DTYPES[name])
         raise pickle.UnpicklingError(f"it holds a {module}.{name}, and only tensors are loaded")
@@ -66,13 +70,13 @@ class TorchFile:
         return list(self._tensors)
 
     def get_slice(self, name: str) -> np.ndarray:
-        (_, dtype, key), offset, shape, strides = self._tensors[name]
         try:
+            (_, dtype, key), offset, shape, strides = self._tensors[name]
             with zipfile.ZipFile(self._path) as archive:
                 data = archive.read(f"{self._data_folder}/{key}")
             # The constructor checks that the view stays inside the data.
             return np.ndarray(
                 shape, dtype, data, offset * dtype.itemsize, [s * dtype.itemsize for s in strides]
             )
-        except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+        except Exception as error:  # as above, and the zip's own errors
             raise ValueError(f"{name} in {self._path} is damaged: {error}") from None

@@ -1,7 +1,7 @@
 """Maps a checkpoint's tensor names to the model's parameters."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,10 @@ from tpu_spec.models.checkpoint import Outline, Tensors
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Block, Linear, indexed_dtype
 from tpu_spec.models.parallel import Split
+
+_EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
+# The logits do not depend on these: MTP layers, and the value heads that RL trainers keep beside a model.
+_OTHER_MODULES = ("model.mtp_layers.", "mtp.", "v_head.", "value_head.", "score.")
 
 
 class LlamaWeights(NamedTuple):
@@ -124,20 +128,35 @@ def read_block(
 
 
 def read_llama(reader: WeightReader, config: LlamaConfig) -> LlamaWeights:
+    embedding, output = _vocabulary_modules(reader, config)
     lm_head = None
-    if not config.ties_embeddings or reader.platform == "cpu":  # there a transposed copy is worth its memory
-        module = "model.embed_tokens" if config.ties_embeddings else "lm_head"
-        lm_head = reader.linear({module: reader.split(config.vocab_size)}, config.hidden_size)
+    if output != embedding or reader.platform == "cpu":  # there a transposed copy is worth its memory
+        lm_head = reader.linear({output: reader.split(config.vocab_size)}, config.hidden_size)
     weights = LlamaWeights(
-        embedding=reader.embedding("model.embed_tokens", config.vocab_size, config.hidden_size),
+        embedding=reader.embedding(embedding, config.vocab_size, config.hidden_size),
         blocks=tuple(read_block(reader, config, f"model.layers.{i}") for i in range(len(config.windows))),
         final_norm=reader.weight("model.norm", config.hidden_size),
         lm_head=lm_head,
     )
     mtp_layers = tuple(f"model.layers.{len(config.windows) + i}." for i in range(config.num_mtp_layers))
-    in_layers = (
-        name for name in reader.unread if name.startswith("model.layers.") and not name.startswith(mtp_layers)
-    )
-    if unused := sorted(name for name in in_layers if "rotary_emb" not in name):
-        raise ValueError(f"The checkpoint holds {unused[0]}, which its config.json does not account for.")
+    refuse_unread(name for name in reader.unread if not name.startswith(_OTHER_MODULES + mtp_layers))
     return weights
+
+
+def refuse_unread(names: Iterable[str], holder: str = "The checkpoint") -> None:
+    """Older files keep RoPE's tables, which are computed here."""
+    if unused := sorted(name for name in names if "rotary_emb." not in name):
+        raise ValueError(f"{holder} holds {unused[0]}, which its config.json does not account for.")
+
+
+def _vocabulary_modules(reader: WeightReader, config: LlamaConfig) -> tuple[str, str]:
+    """Returns where the embedding and the LM head are stored. A tied model may store either, or both."""
+    if not config.ties_embeddings:
+        return _EMBEDDING, _LM_HEAD
+    tensors, shape = reader.tensors, (config.vocab_size, config.hidden_size)
+    if tensors is None or not reader.has_values or f"{_LM_HEAD}.weight" not in tensors:
+        return _EMBEDDING, _EMBEDDING
+    if f"{_EMBEDDING}.weight" not in tensors:
+        return _LM_HEAD, _LM_HEAD
+    is_copy = np.array_equal(*(tensors.read(f"{module}.weight", shape) for module in (_EMBEDDING, _LM_HEAD)))
+    return _EMBEDDING, _EMBEDDING if is_copy else _LM_HEAD
