@@ -1,33 +1,40 @@
-"""A checkpoint's tokenizer, chat template and end tokens."""
+"""A checkpoint's tokenizer and end tokens."""
 
-import datetime
 import functools
-import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
 import tokenizers
 
-from tpu_spec.models.checkpoint import read_json
+from tpu_spec.models.chat_template import ChatTemplates
+from tpu_spec.models.checkpoint import read_json, read_text
+from tpu_spec.models.settings import Settings, is_integer
 
 
 class Tokenizer:
     """Turns text and chats into token ids, and back, from the files in a checkpoint's folder."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+        text = read_text(path := folder / "tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{path} could not be read: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._folder = folder
-        self._config = read_json(folder / "special_tokens_map.json", required=False)
-        self._config |= read_json(folder / "tokenizer_config.json", required=False)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        config = read_json(folder / "tokenizer_config.json", required=False)
+        legacy = read_json(folder / "special_tokens_map.json", required=False)
+        # As in `transformers`, the older file takes precedence only beside a config of the older kind.
+        self._named_tokens = _named_tokens(
+            legacy | config if "added_tokens_decoder" in config else config | legacy
+        )
+        self._templates = ChatTemplates(folder, config)
+        # A named token is never split, even if tokenizer.json has it only as an ordinary piece.
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        plain = {*self._named_tokens.values()} - added
+        self._backend.add_special_tokens(sorted(x for x in plain if self._backend.token_to_id(x) is not None))
 
     def encode(self, text: str, *, max_model_len: int | None = None) -> list[int]:
         """Returns the ids of plain text, with the start token if the model has one.
@@ -37,47 +44,69 @@ class Tokenizer:
         return self._encode(text, max_model_len, add_special_tokens=True)
 
     def encode_chat(
-        self, messages: str | Sequence[Mapping[str, Any]], *, max_model_len: int | None = None
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        max_model_len: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **variables: Any,
     ) -> list[int]:
-        """Returns the prompt for the assistant's next turn. A string stands for one user message."""
-        return self._encode(self._render(messages), max_model_len, add_special_tokens=False)
+        """Returns the prompt for the assistant's next turn, as `transformers` renders it.
+
+        Args:
+            messages: the chat. A string stands for one user message.
+            max_model_len: as in `encode`.
+            tools: JSON schemas of the functions that the model may call.
+            chat_template_kwargs: the template's variables, such as `enable_thinking` or `documents`. With
+                `continue_final_message` the prompt breaks off inside the last message, and with
+                `add_generation_prompt` false it ends after that message.
+            **variables: the same, as keywords.
+        """
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise ValueError("chat_template_kwargs must map the template's variables to their values.")
+        variables = {**self._named_tokens, **(chat_template_kwargs or {}), **variables}
+        text = self._templates.render(messages, variables if tools is None else variables | {"tools": tools})
+        return self._encode(text, max_model_len, add_special_tokens=False)
 
     def encode_unfinished_message(self, text: str) -> list[int]:
         """Returns a chat that breaks off inside the user's message, for the model to complete."""
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        return self._encode(self._render(text + marker).partition(marker)[0], None, add_special_tokens=False)
+        chat = self._templates.render(text + marker, self._named_tokens)
+        return self._encode(chat.partition(marker)[0], None, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
-        return self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        return self._backend.decode(list(token_ids), skip_special_tokens=True)
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self._backend
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._templates.has_default
 
     @property
     def eos_token_id(self) -> int | None:
-        return self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))
+        return self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that `decode` leaves out, by id."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    def spells_special_token(self, text: str) -> bool:
+        return bool(self.special_tokens and self._special_pattern.search(text))
 
     def to_json(self) -> str:
         """Returns the tokenizer in the format of `tokenizer.json`."""
-        return self._tokenizer.to_str()
+        return self._backend.to_str()
 
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: models of one family add their own."""
-        return self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False)
-
-    def _render(self, messages: str | Sequence[Mapping[str, Any]]) -> str:
-        if self._template is None:
-            raise ValueError(f"{self._folder} has no chat template.")
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._special_tokens()
-            )
-        except jinja2.TemplateError as error:
-            raise ValueError(f"The chat template refused these messages: {error}") from None
+        return self._backend.get_vocab(False) == other._backend.get_vocab(False)
 
     def _encode(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
         if limit and len(text) > limit and len(text) > limit * self._longest_token:
@@ -89,42 +118,24 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
-
-    def _special_tokens(self) -> dict[str, str]:
-        tokens = {name: value for name, value in self._config.items() if name.endswith("_token")}
-        contents = {
-            name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()
-        }
-        return {name: content for name, content in contents.items() if isinstance(content, str)}
+        return max(map(len, self._backend.get_vocab()))
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template | None:
-        path = self._folder / "chat_template.jinja"
-        source = path.read_text(encoding="utf-8-sig") if path.is_file() else self._config.get("chat_template")
-        if isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        if source is None:
-            return None
-        # Templates come with downloads, so they run sandboxed, with the helpers that their authors count on.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-        try:
-            return environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"The chat template in {self._folder} could not be read: {error}") from None
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.special_tokens.values())))
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns `bos_token` and its like, which templates read."""
+    tokens = {name: value for name, value in config.items() if name.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        tokens |= extra
+    contents = {name: x.get("content") if isinstance(x, dict) else x for name, x in tokens.items()}
+    return {name: x.encode(errors="replace").decode() for name, x in contents.items() if isinstance(x, str)}
 
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
@@ -133,17 +144,12 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
 
 def read_eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """Returns every id that the checkpoint names as an end. Chat models often have several."""
-    configs = (read_json(folder / name, required=False) for name in ("config.json", "generation_config.json"))
-    named = [config.get("eos_token_id") for config in configs] + [
-        tokenizer.eos_token_id if tokenizer else None
-    ]
-    return tuple(
-        sorted(
-            {
-                token
-                for ids in named
-                for token in (ids if isinstance(ids, list) else [ids])
-                if token is not None
-            }
-        )
-    )
+    ids = {tokenizer.eos_token_id if tokenizer else None}
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        settings = Settings(read_json(path, required=False), str(path))
+        named = settings.get("eos_token_id", [])
+        named = [token for token in named if token is not None] if isinstance(named, list) else [named]
+        if not all(map(is_integer, named)):
+            settings.refuse("eos_token_id", "must be a token id or a list of them")
+        ids.update(map(int, named))
+    return tuple(sorted(token for token in ids if token is not None))

@@ -1,56 +1,58 @@
-"""Turns a request's tokens into text as they arrive, and finds its stop strings."""
+"""A request's text as its tokens arrive, up to its first stop string."""
 
+import io
 from collections.abc import Sequence
 
+from tpu_spec.models.detokenizer import Detokenizer
 from tpu_spec.models.tokenizer import Tokenizer
-
-_PROMPT_CONTEXT = 4
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+from tpu_spec.runtime.stop_strings import StopStrings
 
 
 class TextStream:
-    """Decodes each token with its neighbours, on which leading spaces and split characters depend."""
+    """Special tokens have no text. A stop string that spells one out is also sought with them spelt out."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
-        self.text = ""
-        self._tokenizer = tokenizer
-        self._stop_strings = stop_strings
-        self._context = list(prompt[-_PROMPT_CONTEXT:])
-        if tokenizer.decode(self._context).endswith(_UNFINISHED):
-            self._context = []
-        self._pending: list[int] = []
-        self._num_pending_chars = 0  # how much of the pending tokens' text is in `text` already
-        self._num_released = 0
+        self._detokenizer, self._special_tokens = Detokenizer(tokenizer, prompt), tokenizer.special_tokens
+        self._stops = StopStrings(stop_strings)
+        with_special = [stop for stop in stop_strings if tokenizer.spells_special_token(stop)]
+        self._special_stops = StopStrings(with_special) if with_special else None
+        self._places: list[int] = []  # in the text, for each character that `_special_stops` has read
+        self._text = io.StringIO(newline="")
+        self._length = self._num_released = 0
+        self._has_stopped = False
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()[: self._length]
 
     def add(self, token_id: int, *, may_stop: bool) -> bool:
         """Returns whether a stop string has appeared. The text then ends before it."""
-        self._pending.append(token_id)
-        piece = self._pending_text()
-        whole_chars = piece.rstrip(_UNFINISHED)
-        old_length = len(self.text)
-        self.text += whole_chars[self._num_pending_chars :]
-        self._num_pending_chars = max(len(whole_chars), self._num_pending_chars)
-        if piece and piece == whole_chars:
-            self._context, self._pending, self._num_pending_chars = self._pending, [], 0
-        found = [self.text.find(stop, max(old_length - len(stop) + 1, 0)) for stop in self._stop_strings]
-        if not may_stop or max(found, default=-1) < 0:
-            return False
-        self.text, self._pending = self.text[: min(index for index in found if index >= 0)], []
-        return True
+        piece, old_length = self._detokenizer.add(token_id), self._length
+        self._append(piece)
+        starts = [self._stops.feed(piece)]
+        if self._special_stops:
+            spelling = self._special_tokens.get(token_id, "")
+            self._places += [*range(old_length, self._length), *[self._length] * len(spelling)]
+            start = self._special_stops.feed(piece + spelling)
+            starts.append(None if start is None else self._places[start])
+        if may_stop and (found := [start for start in starts if start is not None]):
+            self._length, self._has_stopped = min(found), True
+        return self._has_stopped
 
     def release(self, *, is_final: bool) -> str:
         """Returns the new text, but for an end that may yet turn out to start a stop string."""
-        if is_final:
-            self.text += self._pending_text()[self._num_pending_chars :]
-            self._pending = []
-        end = len(self.text) - (0 if is_final else self._unsettled_length())
-        released, self._num_released = self.text[self._num_released : end], end
-        return released
+        if is_final and not self._has_stopped:
+            self._append(self._detokenizer.flush())
+        start, self._num_released = self._num_released, self._length if is_final else self._settled_length()
+        self._text.seek(start)
+        return self._text.read(self._num_released - start)
 
-    def _pending_text(self) -> str:
-        known = self._tokenizer.decode(self._context)
-        return self._tokenizer.decode(self._context + self._pending)[len(known) :]
+    def _append(self, piece: str) -> None:
+        self._text.seek(self._length)
+        self._length += self._text.write(piece)
 
-    def _unsettled_length(self) -> int:
-        prefixes = (stop[:length] for stop in self._stop_strings for length in range(1, len(stop)))
-        return max((len(prefix) for prefix in prefixes if self.text.endswith(prefix)), default=0)
+    def _settled_length(self) -> int:
+        settled = min(self._length, self._stops.settled_length)
+        if self._special_stops and (index := self._special_stops.settled_length) < len(self._places):
+            return min(settled, self._places[index])
+        return settled
