@@ -9,6 +9,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from tpu_spec import torch_devices
 from tpu_spec.metadata.layout import COLUMN, NUM_FLOAT_COLUMNS
 
 # On these devices equal batches share their tensors, which saves the copies. On CUDA each batch has its own,
@@ -50,9 +51,11 @@ def parse_device(name: str, device: Any) -> Any:
 
         if str(device).startswith("xla"):
             import torch_xla  # noqa: F401  it registers the device
-        return torch.empty(0, device=device).device
+        device = torch.empty(0, device=device).device
     except (ImportError, RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
         raise ValueError(f"{name}={device!r} is not available: {error}") from None
+    torch_devices.leave_tpu_to_torch(device.type)
+    return device
 
 
 def from_numpy(array: np.ndarray, device: Any) -> Any:

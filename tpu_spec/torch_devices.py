@@ -7,6 +7,10 @@ Tensors may be strided, and shapes are not checked yet.
 """
 
 import importlib
+import importlib.util
+import os
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +20,37 @@ _MODULES = {
     "cuda": "tpu_spec.integrations.torch_cuda",
     "xla": "tpu_spec.integrations.torch_xla",
 }
+_LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
 def runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
     if device.type not in _MODULES:
         raise ValueError(f"Tensors on {device} are not supported. Move them to one of {', '.join(_MODULES)}.")
     return importlib.import_module(_MODULES[device.type]).call
+
+
+def keep_launch_barrier_off() -> None:
+    """Where torch_xla is installed, makes its choice of one libtpu flag before `import jax` makes the other.
+
+    With the barrier on, torch_xla can hang. Each of the two leaves a flag alone that is set already.
+    """
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "")
+    if _LAUNCH_BARRIER not in flags and ("torch_xla" in sys.modules or importlib.util.find_spec("torch_xla")):
+        os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {_LAUNCH_BARRIER}=false".strip()
+
+
+def leave_tpu_to_torch(device_type: str) -> None:
+    """Keeps JAX on the CPU if torch runs this device on a TPU. A chip serves one runtime at a time."""
+    if device_type != "xla" or sys.modules["torch_xla"].runtime.device_type() != "TPU":
+        return
+    import jax
+
+    # On a TPU VM, `import jax` has made this "tpu,cpu".
+    if jax.config.values["jax_platforms"] != "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if f"{_LAUNCH_BARRIER}=true" in os.environ.get("LIBTPU_INIT_ARGS", ""):
+        warnings.warn(
+            f"LIBTPU_INIT_ARGS has {_LAUNCH_BARRIER}=true, with which torch_xla can hang."
+            " `import jax` sets it: import torch_xla or tpu_spec first.",
+            stacklevel=1,
+        )

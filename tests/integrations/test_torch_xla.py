@@ -1,6 +1,9 @@
 """Real torch_xla, with PJRT_DEVICE=CPU: the calls join its graph and stop compiling after warm-up."""
 
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +101,28 @@ def test_a_back_end_that_cannot_join_the_graph_is_refused(implementation, platfo
     monkeypatch.setattr(torch_xla.runtime, "device_type", lambda: platform)
     with pytest.raises(ValueError, match=f"implementation='{implementation}'"):
         sample(logits, harness.metadata([]), [0] * harness.ROWS, implementation=implementation)
+
+
+# JAX's own start-up for a TPU VM runs, and torch_xla reports a TPU. The tensors stay on its CPU device.
+ON_A_TPU_VM = """
+import os, {first}, jax, torch, torch_xla, tpu_spec
+assert jax.config.jax_platforms == "tpu,cpu"
+logits = torch.zeros(8, 300).to(torch_xla.device())
+torch_xla.runtime.device_type = lambda: "TPU"
+meta = tpu_spec.TPUSupportedSamplingMetadata.from_params([], device="xla")
+tpu_spec.processed_logits(logits, meta)
+print(jax.config.jax_platforms, os.environ["LIBTPU_INIT_ARGS"].strip())
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "barrier"), [("tpu_spec", "false"), pytest.param("jax", "true", marks=pytest.mark.exhaustive)]
+)
+def test_on_a_tpu_vm_jax_stays_on_the_cpu_and_the_launch_barrier_is_off_or_reported(first, barrier):
+    unset = ("JAX_PLATFORMS", "LIBTPU_INIT_ARGS")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    environment |= {"JAX_FORCE_TPU_INIT": "1", "TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU"}
+    command = [sys.executable, "-c", ON_A_TPU_VM.format(first=first)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert run.stdout.split() == ["cpu", f"--xla_tpu_use_enhanced_launch_barrier={barrier}"]
+    assert ("torch_xla can hang" in run.stderr) == (barrier == "true")
