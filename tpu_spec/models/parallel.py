@@ -54,8 +54,15 @@ def split_heads(config: LlamaConfig, mesh: Mesh | None) -> tuple[Split, Split]:
     )
 
 
-def along(axis: int | None) -> PartitionSpec:
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+def axes_of(mesh: Mesh | None) -> Any:
+    """Returns the name, or the names, that parts are split along: every axis of the mesh."""
+    if mesh is None:
+        return None
+    return mesh.axis_names[0] if len(mesh.axis_names) == 1 else tuple(mesh.axis_names)
+
+
+def along(axis: int | None, mesh: Mesh | None = None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, axes_of(mesh) or AXIS)
 
 
 def joined(part: jax.ShapeDtypeStruct, mesh: Mesh | None, axis: int | None) -> jax.ShapeDtypeStruct:
@@ -63,7 +70,7 @@ def joined(part: jax.ShapeDtypeStruct, mesh: Mesh | None, axis: int | None) -> j
     if mesh is None:
         return part
     shape = [size * mesh.size if index == axis else size for index, size in enumerate(part.shape)]
-    return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, along(axis)))
+    return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, along(axis, mesh)))
 
 
 def gathered(array: jax.Array, mesh: Mesh | None) -> jax.Array:
