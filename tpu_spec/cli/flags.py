@@ -29,7 +29,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", type=int, metavar="N", help="requests at once (default 8, or 1 for one prompt)")
     add("--min-batch-bucket", type=int, metavar="N", help="the smallest batch that is compiled (default 1)")
     add("--num-blocks", type=int, metavar="N", help="in the KV cache (default: enough for every request)")
-    add("--block-size", type=int, metavar="N", help="tokens per KV block (default 16)")
+    add("--block-size", type=int, metavar="N", help="tokens per KV block (default 16, or what a TPU needs)")
     add("--prefill-chunk-size", type=int, metavar="N", help="prompt tokens per pass (default 64)")
     add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")

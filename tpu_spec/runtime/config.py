@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import warnings
-from typing import Self
+from typing import Any, Self
+
+import jax
 
 from tpu_spec import arguments
 from tpu_spec.backends import choice
@@ -11,6 +13,7 @@ from tpu_spec.call import METHODS
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.models.tpu_attention import block_tables_fit
 
 _LOWEST = {
     "num_speculative_tokens": 0,
@@ -19,9 +22,10 @@ _LOWEST = {
     "max_model_len": 2,
     "num_steps": 1,
     "prefill_chunk_size": 1,
-    "block_size": 1,
     "max_queue_len": 1,
 }
+_BY_PLATFORM: Any = None  # until `for_platform` fills it in
+_BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,7 @@ class EngineConfig:
     max_model_len: int = 2048
     num_steps: int = 8
     prefill_chunk_size: int = 64
-    block_size: int = 16
+    block_size: int = _BY_PLATFORM
     num_blocks: int | None = None
     max_queue_len: int = 4096
     logprobs_mode: str = "raw"
@@ -46,8 +50,9 @@ class EngineConfig:
     def __post_init__(self) -> None:
         for name, low in _LOWEST.items():
             object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=low))
-        if self.num_blocks is not None:
-            object.__setattr__(self, "num_blocks", parse_integer("num_blocks", self.num_blocks, low=1))
+        for name in ("block_size", "num_blocks"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=1))
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
         if not isinstance(self.capacities, Capacities | None):
@@ -56,19 +61,40 @@ class EngineConfig:
             raise ValueError(f"cache_dir must be a folder's path, not {self.cache_dir!r}.")
         choice.check_implementation(self.implementation)
 
-    def for_context(self, context_length: int) -> Self:
+    def for_context(self, context_length: int, platform: str | None = None) -> Self:
         """Returns the options as they apply to a model with this context."""
         config = dataclasses.replace(self, max_model_len=min(self.max_model_len, context_length))
         if config != self:
             warnings.warn(
                 f"max_model_len={self.max_model_len} is cut to the context, {context_length}.", stacklevel=3
             )
+        config = config.for_platform(platform)
         if config.pool_size < config.blocks_per_sequence:
             raise ValueError(
                 f"num_blocks={self.num_blocks} is too few for max_model_len={config.max_model_len}."
                 f" Raise it to {config.blocks_per_sequence}, or lower max_model_len."
             )
         return config
+
+    def for_platform(self, platform: str | None = None) -> Self:
+        """Fills in the defaults that depend on the kind of device, by default JAX's."""
+        platform = platform or jax.default_backend()
+        return dataclasses.replace(self, block_size=self._block_size_on(platform))
+
+    def _block_size_on(self, platform: str) -> int:
+        def fits(block_size: int) -> bool:
+            blocks_per_sequence = -(-self.max_model_len // block_size)
+            return platform != "tpu" or block_tables_fit(self.max_num_seqs, blocks_per_sequence)
+
+        smallest = next(filter(fits, _BLOCK_SIZES), None)
+        if (block_size := self.block_size or smallest) and fits(block_size):
+            return block_size
+        remedy = f"Raise block_size to {smallest}, leave it out, or lower" if smallest else "Lower"
+        raise ValueError(
+            f"With block_size={self.block_size or _BLOCK_SIZES[-1]}, the block tables of"
+            f" {self.max_num_seqs} requests of {self.max_model_len} tokens do not fit a TPU's scalar memory."
+            f" {remedy} max_num_seqs or max_model_len."
+        )
 
     @property
     def blocks_per_sequence(self) -> int:

@@ -24,6 +24,7 @@ from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import Name, load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
 from tpu_spec.runtime.precompile import CompiledProgram, compile_each
+from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
@@ -101,7 +102,8 @@ class Engine:
         }
         config = EngineConfig(**options)  # refuses a bad option before anything is downloaded
         mesh = tensor_parallel_mesh(tensor_parallel_size, config.implementation)
-        with compile_cache.using(config.cache_dir):  # for the rows of the LM head that a draft head shares
+        # The cache is for the rows of the LM head that a draft head shares.
+        with compile_cache.using(config.cache_dir), usual_numerics():
             target, proposer, tokenizer, eos_token_ids = load_pretrained(
                 model, draft, draft_config, dtype, mesh=mesh
             )

@@ -70,6 +70,9 @@ class FusedStep:
     proposer: Proposer | None
     config: EngineConfig
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", self.config.for_platform())
+
     @property
     def num_drafts(self) -> int:
         return self.config.num_speculative_tokens if self.proposer else 0
@@ -194,19 +197,17 @@ class FusedStep:
         emits: jax.Array,  # bool[B]
     ) -> VerifyOutput:
         num_reqs, width = hidden.shape[:2]
+        logits = self.target.logits(weights.target, hidden.reshape(num_reqs * width, -1))
         return verify(
-            self.target.logits(weights.target, hidden.reshape(num_reqs * width, -1)),
+            logits.reshape(num_reqs, width, -1),
             drafts.token_ids,
             requests.meta,
             requests.length,
             draft_logits=drafts.logits,
             method=self.config.method if self.num_drafts else "coupled",
-            grammar_bitmask=None
-            if grammar_bitmask is None
-            else grammar_bitmask.reshape(num_reqs * width, -1),
+            grammar_bitmask=grammar_bitmask,
             logprobs_mode=self.config.logprobs_mode,
             implementation=self.config.implementation,
-            cu_num_logits=jnp.arange(num_reqs + 1) * width,
             in_prefill=~emits,
             mesh=self.target.mesh,
             vocab_axis=None if self.target.mesh is None else parallel.AXIS,

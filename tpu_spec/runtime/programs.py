@@ -1,7 +1,8 @@
 """The programs that an engine needs, and their argument shapes. Compiling them takes no weights."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +19,23 @@ from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State,
 NAME_PREFIX = "tpu_spec_"
 
 
+@contextlib.contextmanager
+def usual_numerics() -> Iterator[None]:
+    """Sets the caller's 64-bit types and strict broadcasting aside, for this thread alone.
+
+    JAX's attention kernel takes neither, and the state's types must not depend on them.
+    """
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 class Program(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # pytrees of `jax.ShapeDtypeStruct`
     mesh: Mesh | None = None
     results: Any = None  # with a mesh: a pytree prefix of the results, for their shardings
 
+    @usual_numerics()
     def lower(self, sharding: Sharding | None = None) -> jax.stages.Lowered:
         """Lowers for the mesh, the device that `sharding` names, or the default one."""
         shardings: dict[str, Any] = {}
@@ -134,6 +146,7 @@ class Programs:
         )
 
     @functools.cached_property
+    @usual_numerics()
     def state(self) -> State:
         step, count = self._step, self._config.max_num_seqs
         cache_size = (self._config.pool_size, self._config.block_size)

@@ -13,7 +13,7 @@ from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
-from tpu_spec.runtime.programs import Programs, mesh_sharding
+from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
 
 
 class Runner:
@@ -128,6 +128,7 @@ class Runner:
             self._latest_inputs[key] = (values, self._put(values))
         return self._latest_inputs[key][1]
 
+    @usual_numerics()
     def _put(self, values: np.ndarray) -> jax.Array:
         return put_copies(values, self.step.target.mesh)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
+from jax.experimental.pallas import tpu
 
 # Without these, libtpu asks Cloud TPU's metadata server what machine it is on, and waits long for an answer.
 _NO_TPU_HERE = {
@@ -43,7 +44,5 @@ def compiling_for(chip: Any, mesh: jax.sharding.Mesh | None = None) -> Iterator[
 
 
 def hbm_bytes(chip: Any) -> int:
-    from jax.experimental.pallas import tpu  # slow to import
-
     with compiling_for(chip):
         return tpu.get_tpu_info().hbm_capacity_bytes
