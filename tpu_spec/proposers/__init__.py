@@ -3,8 +3,10 @@
 from tpu_spec.proposers.draft_model import DraftModelProposer
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.eagle import EagleSpeculator
+from tpu_spec.proposers.hybrid import HybridProposer
 from tpu_spec.proposers.interface import CachelessProposer, Proposer, TargetStep
 from tpu_spec.proposers.ngram import NgramProposer
+from tpu_spec.proposers.suffix import SuffixProposer
 
 __all__ = [
     "CachelessProposer",
@@ -12,7 +14,9 @@ __all__ = [
     "DraftSampler",
     "Drafts",
     "EagleSpeculator",
+    "HybridProposer",
     "NgramProposer",
     "Proposer",
+    "SuffixProposer",
     "TargetStep",
 ]

@@ -16,6 +16,7 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, model: Model) -> None:
         self.params = model.params
+        self.supports_prefix_caching = model.supports_prefix_caching
         self._model = model
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:

@@ -49,6 +49,9 @@ class DraftSampler:
             None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
         )
 
+        if width == 0:
+            return drafts, state
+
         def add_draft(
             index: jax.Array, carry: tuple[Drafts, jax.Array, State]
         ) -> tuple[Drafts, jax.Array, State]:

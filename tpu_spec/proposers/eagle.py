@@ -25,6 +25,8 @@ class EagleSpeculator(Proposer):
             stands for the last one's output, before the final norm.
     """
 
+    supports_prefix_caching = True
+
     def __init__(
         self,
         config: HeadConfig,

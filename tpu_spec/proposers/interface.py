@@ -60,10 +60,16 @@ class Proposer(abc.ABC):
     Attributes:
         params: a pytree of weights. It is passed back to `propose`, so that it is not compiled in.
         aux_layers: the target's layers whose inputs it reads, as `TargetStep.aux_hidden`.
+        max_speculative_tokens: the most drafts that it can give in a step, if there is such a limit.
+        supports_prefix_caching: whether requests may share its blocks, so that a first chunk may start past
+            position 0. A block's entries must depend only on the tokens up to the one after it, and `propose`
+            must never write before the step's first position.
     """
 
     params: Any = ()
     aux_layers: tuple[int, ...] = ()
+    max_speculative_tokens: int | None = None
+    supports_prefix_caching: bool = False
 
     @abc.abstractmethod
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
@@ -71,11 +77,16 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
-        """Returns the drafts that follow `step.next_position`, and the cache."""
+        """Returns the drafts that follow `step.next_position`, and the cache.
+
+        Where K changes from step to step it may be 0, and the cache must still take in `step`.
+        """
 
 
 class CachelessProposer(Proposer):
     """A proposer that guesses from the tokens alone."""
+
+    supports_prefix_caching = True
 
     @abc.abstractmethod
     def guess(
@@ -92,6 +103,8 @@ class CachelessProposer(Proposer):
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         if step.token_ids is None:
             raise ValueError(f"{type(self).__name__} needs TargetStep.token_ids.")
+        if sampler.num_speculative_tokens == 0:
+            return Drafts(jnp.zeros((len(step.token_ids), 0), jnp.int32)), cache
         return Drafts(
             self.guess(step.token_ids, step.next_position + 1, sampler.num_speculative_tokens)
         ), cache

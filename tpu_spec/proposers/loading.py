@@ -1,0 +1,114 @@
+"""Turns a `draft=` value into a proposer."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tpu_spec.models import checkpoint, head_checkpoint
+from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.head_checkpoint import HeadTarget
+from tpu_spec.models.head_outline import outline_from_config
+from tpu_spec.models.llama import build_llama
+from tpu_spec.models.tokenizer import Tokenizer, find_tokenizer
+from tpu_spec.models.weights import WeightReader, read_llama
+from tpu_spec.proposers.draft_model import DraftModelProposer
+from tpu_spec.proposers.eagle import EagleSpeculator
+from tpu_spec.proposers.hybrid import HybridProposer
+from tpu_spec.proposers.interface import Proposer
+from tpu_spec.proposers.ngram import NgramProposer
+from tpu_spec.proposers.suffix import SuffixProposer
+
+Name = str | os.PathLike[str]
+Draft = Name | Proposer | Sequence[Name | Proposer] | None
+Plan = Callable[[HeadTarget], Proposer | None]
+
+_SUFFIX_SETTINGS = tuple(field.name for field in dataclasses.fields(SuffixProposer))
+
+
+def plan_proposer(
+    draft: Draft,
+    overrides: Mapping[str, Any] | None,
+    *,
+    model: Name,
+    tokenizer: Tokenizer | None,
+    blank: WeightReader,
+    with_weights: bool,
+) -> Plan:
+    """Checks what it can before the target's weights are read, and returns the rest of the work.
+
+    `blank` is a reader without tensors. Without weights, the proposer's parameters are their shapes.
+    """
+    if not isinstance(overrides, Mapping | None):
+        raise ValueError(f"draft_config must map settings to values, not {overrides!r}.")
+    settings = dict(overrides or {})
+    lookup, drafter = _split(draft)
+    if lookup == "suffix":
+        if drafter is None and "sure_match" in settings:
+            raise ValueError("draft_config has sure_match, which needs a second drafter: ['suffix', HEAD].")
+        lookup = SuffixProposer(**{name: settings.pop(name) for name in _SUFFIX_SETTINGS if name in settings})
+    load: Plan
+    if drafter is None or drafter == "ngram" or isinstance(drafter, Proposer):
+        if settings:
+            raise ValueError(f"draft_config has {next(iter(settings))}, which does not apply to {draft=}.")
+
+        def load(_: HeadTarget) -> Proposer | None:
+            return NgramProposer() if drafter == "ngram" else drafter
+    else:
+        load = _plan_checkpoint(drafter, settings, model, tokenizer, blank, with_weights)
+
+    def combine(target: HeadTarget) -> Proposer | None:
+        loaded = load(target)
+        return HybridProposer(lookup, loaded) if lookup and loaded else lookup or loaded
+
+    return combine
+
+
+def _split(draft: Any) -> tuple[Any, Any]:
+    """Returns the suffix lookup and the other drafter. Either may be None."""
+    parts = [] if draft is None else list(draft) if isinstance(draft, list | tuple) else [draft]
+    lookups = [part for part in parts if part == "suffix" or isinstance(part, SuffixProposer)]
+    others = [part for part in parts if part not in lookups]
+    is_known = all(isinstance(part, str | os.PathLike | Proposer) for part in parts)
+    if not is_known or len(lookups) > 1 or len(others) > 1 or (draft is not None and not parts):
+        raise ValueError(
+            f"{draft=} must be a name, a folder or a Proposer, or a list of 'suffix' and one of those."
+        )
+    return next(iter(lookups), None), next(iter(others), None)
+
+
+def _plan_checkpoint(
+    draft: Name,
+    overrides: Mapping[str, Any],
+    model: Name,
+    tokenizer: Tokenizer | None,
+    blank: WeightReader,
+    with_weights: bool,
+) -> Plan:
+    name = model if draft == "mtp" else draft
+    folder = checkpoint.find_folder(name, with_weights=False)
+    if misplaced := [key for key in _SUFFIX_SETTINGS if key in overrides]:
+        raise ValueError(f"draft_config has {misplaced[0]}, which applies only to the draft 'suffix'.")
+    settings = checkpoint.read_json(folder / "config.json") | dict(overrides)
+    if (
+        draft != "mtp"
+        and tokenizer
+        and (own := find_tokenizer(folder))
+        and not tokenizer.has_same_tokens(own)
+    ):
+        raise ValueError(
+            f"The draft {os.fspath(draft)!r} has another tokenizer than the model."
+            " Use one of the same family, or 'ngram'."
+        )
+    tensors = (
+        checkpoint.Tensors(checkpoint.find_folder(name, with_weights=True))
+        if with_weights
+        else outline_from_config(folder, settings)
+    )
+    reader = dataclasses.replace(blank, tensors=tensors)
+    where: dict[str, Any] = {"platform": blank.platform, "mesh": blank.mesh}
+    if draft == "mtp" or head_checkpoint.is_head(tensors):
+        read = head_checkpoint.read_mtp if draft == "mtp" else head_checkpoint.read_eagle
+        return lambda target: EagleSpeculator(*read(reader, settings, target), **where)
+    config = LlamaConfig.from_dict(settings)
+    return lambda _: DraftModelProposer(build_llama(config, read_llama(reader, config), **where))

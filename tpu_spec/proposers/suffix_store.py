@@ -1,0 +1,88 @@
+"""A bounded store of what the model wrote after each context: one hash table, on the device.
+
+Each output token is entered once for each of a few context lengths. One hash of the context picks the entry,
+and a second is added to the token. Subtracting it again gives a number outside the vocabulary, nearly always,
+if another context wrote the entry. Newer entries overwrite older ones, and a wrong one only costs a draft.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tpu_spec.proposers.ngram import Match
+
+CONTEXT_LENGTHS = (2, 3, 5, 9, 24)
+MAX_CONTEXT = CONTEXT_LENGTHS[-1]
+# With this many, a token that has been followed by a whole store of others still has 3 in 5 of its entries.
+_ENTRIES_PER_TOKEN = 2 * len(CONTEXT_LENGTHS)
+
+
+def store_shape(num_tokens: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((num_tokens * _ENTRIES_PER_TOKEN,), jnp.uint32)
+
+
+def remember(
+    store: jax.Array,  # u32[N]
+    token_ids: jax.Array,  # i32[B, L]
+    lengths: jax.Array,  # i32[B]
+    num_new: jax.Array,  # i32[B], at most `max_new`
+    max_new: int,
+) -> jax.Array:
+    """Enters the last `num_new` tokens of each sequence."""
+    tail = _tail(token_ids, lengths, max_new + MAX_CONTEXT)
+    contexts = jnp.stack([tail[:, back + 1 :][:, :MAX_CONTEXT] for back in range(max_new)], axis=1)
+    places, keys = _hashes(contexts, len(store))
+    is_new = jnp.arange(max_new)[None] < num_new[:, None]
+    places = jnp.where(is_new[:, :, None], places, len(store))
+    entries = keys + tail[:, :max_new, None].astype(jnp.uint32)
+    # Where two writes meet, `set` would let either win, and the chips of a mesh must agree.
+    return store.at[places].set(0, mode="drop").at[places].max(entries, mode="drop")
+
+
+def recall(
+    store: jax.Array,  # u32[N]
+    token_ids: jax.Array,  # i32[B, L]
+    lengths: jax.Array,  # i32[B]
+    num_drafts: int,
+    vocab_size: int,
+) -> Match:
+    """Continues each sequence token by token, each time from the longest context that the store knows."""
+
+    def extend(context: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        places, keys = _hashes(context, len(store))
+        candidates = store[places] - keys
+        known = jnp.where(candidates < vocab_size, np.array([CONTEXT_LENGTHS], np.int32), 0)
+        length = known.max(axis=1, keepdims=True)
+        is_longest = (known == length) & (length > 0) & (context[:, :1] >= 0)
+        token = jnp.where(is_longest, candidates.astype(jnp.int32), -1).max(axis=1, keepdims=True)
+        return jnp.concatenate([token, context[:, :-1]], axis=1), (length[:, 0], token[:, 0])
+
+    _, (match_lengths, drafts) = lax.scan(extend, _tail(token_ids, lengths, MAX_CONTEXT), length=num_drafts)
+    return Match(match_lengths[0], drafts.T)
+
+
+def _tail(token_ids: jax.Array, lengths: jax.Array, count: int) -> jax.Array:  # i32[B, count]
+    """Returns each sequence's last tokens, newest first, and -1 before its start."""
+    places = lengths[:, None] - 1 - jnp.arange(count)[None]
+    tokens = jnp.take_along_axis(token_ids, places, axis=1, mode="clip")
+    return jnp.where(places >= 0, tokens, -1).astype(jnp.int32)
+
+
+def _hashes(
+    contexts: jax.Array,  # i32[..., MAX_CONTEXT], newest first
+    num_entries: int,
+) -> tuple[jax.Array, jax.Array]:  # i32 and u32 [..., context lengths]
+    salts = np.random.default_rng(0).integers(0, 2**32, (2, 1, MAX_CONTEXT), np.uint32)
+    is_inside = np.arange(MAX_CONTEXT) < np.array(CONTEXT_LENGTHS)[:, None]
+    tokens = contexts.reshape(-1, 1, 1, MAX_CONTEXT).astype(jnp.uint32)
+    sums = jnp.where(is_inside[None, None], _scramble(tokens ^ salts[None]), 0).sum(axis=-1, dtype=jnp.uint32)
+    places, keys = (sums[:, index].reshape(*contexts.shape[:-1], -1) for index in range(2))
+    return (places % np.uint32(num_entries)).astype(jnp.int32), keys
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
