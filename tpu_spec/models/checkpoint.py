@@ -25,6 +25,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "mask_embedding.pt",
     *_QUANTIZATION_FILES,
 )
 # In order of preference. Each may instead be in shards, which NAME.index.json lists.

@@ -52,7 +52,7 @@ class Detokenizer:
             return ""
         follows_text, self._has_begun = self._has_begun, True
         if _REPLACEMENT in self._backend.decode([token_id]):
-            return self._from_bytes(self._bytes(token_id, piece), is_final=False)
+            return self._from_bytes(self._bytes(token_id, piece, follows_text), is_final=False)
         if follows_text and not self._stream_has_begun:  # the stream drops the space before its first word
             self._stream.step(self._backend, token_id)
         self._stream_has_begun = True
@@ -66,13 +66,14 @@ class Detokenizer:
         """None for a token without text: a special one, or an id that pads the model's vocabulary."""
         return None if token_id in self._special else self._backend.id_to_token(token_id)
 
-    def _bytes(self, token_id: int, piece: str) -> bytes:
+    def _bytes(self, token_id: int, piece: str, follows_text: bool) -> bytes:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if {*piece} <= _BYTE_OF.keys():
             return bytes(map(_BYTE_OF.__getitem__, piece))
         # The piece holds a real U+FFFD. Its second copy is decoded as it is in the middle of a text.
-        return self._backend.decode([token_id] * 2)[len(self._backend.decode([token_id])) :].encode()
+        first = self._backend.decode([token_id])
+        return (self._backend.decode([token_id] * 2)[len(first) :] if follows_text else first).encode()
 
     def _from_bytes(self, data: bytes, *, is_final: bool) -> str:
         if text := self._utf8.decode(data, is_final).translate(_STRAY_BYTES):

@@ -49,9 +49,9 @@ def read_eagle(
     config, settings = read_head_config(raw_config, tensors, first, target.num_layers)
     block, vocab_size, target_width = config.block, target.vocab_size, target.embedding.shape[1]
     width, is_eagle3 = block.hidden_size, config.method == "eagle3"
-    _check_fit("vocab_size", block.vocab_size, vocab_size)
+    check_fit("vocab_size", block.vocab_size, vocab_size)
     if not is_eagle3 or settings.get("target_hidden_size"):
-        _check_fit(
+        check_fit(
             "target_hidden_size" if is_eagle3 else "hidden_size",
             settings.get("target_hidden_size") or width,
             target_width,
@@ -64,13 +64,13 @@ def read_eagle(
     if "embed_tokens.weight" in tensors:
         embedding = reader.embedding("embed_tokens", vocab_size, width)
     else:
-        embedding = _shared("embed_tokens", target.embedding, width, target_width)
-    target_ids = _draft_vocabulary(tensors, settings, vocab_size)
+        embedding = shared("embed_tokens", target.embedding, width, target_width)
+    target_ids = draft_vocabulary(tensors, settings, vocab_size)
     columns = reader.split(vocab_size if target_ids is None else len(target_ids))
     if "lm_head.weight" in tensors:
         lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
     else:
-        lm_head = _shared("lm_head", _target_rows(reader, target, target_ids, embedding), width, target_width)
+        lm_head = shared("lm_head", target_rows(reader, target, target_ids, embedding), width, target_width)
 
     if is_eagle3:
         count = len(config.aux_layers)
@@ -103,8 +103,8 @@ def read_mtp(
     if not block.num_mtp_layers:
         raise ValueError("The model has no MTP layers: its config.json sets no num_nextn_predict_layers.")
     vocab_size, width, num_layers = target.vocab_size, target.embedding.shape[1], len(block.windows)
-    _check_fit("vocab_size", block.vocab_size, vocab_size)
-    _check_fit("hidden_size", block.hidden_size, width)
+    check_fit("vocab_size", block.vocab_size, vocab_size)
+    check_fit("hidden_size", block.hidden_size, width)
     is_mimo = any(name.startswith("model.mtp_layers.") for name in tensors.unread)
     prefix = "model.mtp_layers.0" if is_mimo else f"model.layers.{num_layers}"
     names = (
@@ -132,7 +132,7 @@ def read_mtp(
         blocks=(read_block(reader, block, prefix),),
         lm_head=reader.linear({own_lm_head: reader.split(vocab_size)}, width)
         if f"{own_lm_head}.weight" in tensors
-        else _target_rows(reader, target, None, embedding),
+        else target_rows(reader, target, None, embedding),
         token_norm=reader.weight(token_norm, width),
         state_norm=reader.weight(state_norm, width),
         final_norm=reader.weight(final_norm, width),
@@ -141,7 +141,7 @@ def read_mtp(
     return config, weights
 
 
-def _target_rows(
+def target_rows(
     reader: WeightReader, target: HeadTarget, target_ids: np.ndarray | None, embedding: jax.Array
 ) -> Linear | None:
     """Returns the target's LM head for these ids. None means that the head's `embedding` is just that."""
@@ -169,7 +169,7 @@ def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.nda
     return index
 
 
-def _draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
+def draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
     """Returns the target id of each draft id, or None if they are the same."""
     default_size = 32_000 if "speculators_config" in settings else vocab_size
     size = settings.get("draft_vocab_size") or default_size
@@ -187,14 +187,14 @@ def _draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size:
     return None if np.array_equal(target_ids, np.arange(vocab_size)) else target_ids
 
 
-def _check_fit(name: str, value: int, target_value: int) -> None:
+def check_fit(name: str, value: int, target_value: int) -> None:
     if value != target_value:
         raise ValueError(
             f"The head has {name}={value}, but its target has {target_value}. It was made for another model."
         )
 
 
-def _shared(name: str, weights: Any, width: int, target_width: int) -> Any:
+def shared(name: str, weights: Any, width: int, target_width: int) -> Any:
     if width != target_width:
         raise ValueError(
             f"The head has no {name}, and at width {width} cannot share the target's, of {target_width}."

@@ -21,8 +21,8 @@ class Linear(NamedTuple):
     weight: jax.Array  # [in, out]: on a CPU this order is up to twice as fast as a checkpoint's
     bias: jax.Array | None = None
 
-    def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:  # [..., in] -> [..., out]
-        """`sum_over` names the axis of a `shard_map` whose chips each hold a part of the input."""
+    def __call__(self, x: jax.Array, sum_over: Any = None) -> jax.Array:  # [..., in] -> [..., out]
+        """`sum_over` names the axes of a `shard_map` whose chips each hold a part of the input."""
         rows = x.reshape(-1, x.shape[-1])
         num_rows = len(rows)
         # XLA's CPU back end is ten times slower on a single 16-bit row, or with a 16-bit result.
@@ -92,9 +92,10 @@ def run_block(
 ) -> tuple[jax.Array, Any]:  # [B, Q, H], and the cache
     run = functools.partial(_run_part, config=config, attention=attention, window=window)
     if attention.mesh is not None:
-        whole, heads = parallel.along(None), parallel.along(attention.cache_head_axis)
-        by_output: Any = Linear(parallel.along(1), parallel.along(0))  # type: ignore[arg-type]
-        by_input: Any = Linear(parallel.along(0), whole)  # type: ignore[arg-type]
+        along = functools.partial(parallel.along, mesh=attention.mesh)
+        whole, heads = along(None), along(attention.cache_head_axis)
+        by_output: Any = Linear(along(1), along(0))  # type: ignore[arg-type]
+        by_input: Any = Linear(along(0), whole)  # type: ignore[arg-type]
         layers = {"qkv": by_output, "output": by_input, "gate_and_up": by_output, "down": by_input}
         parts = Block._make(layers.get(name, whole) for name in Block._fields)
         run = jax.shard_map(
@@ -120,7 +121,7 @@ def _run_part(
     window: int | None,
 ) -> tuple[jax.Array, Any]:
     """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
-    chips, num_kv_heads = None if attention.mesh is None else parallel.AXIS, attention.num_kv_heads
+    chips, num_kv_heads = parallel.axes_of(attention.mesh), attention.num_kv_heads
     heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
     num_heads = heads.shape[2] - 2 * num_kv_heads
     queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
