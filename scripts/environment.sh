@@ -28,7 +28,7 @@ install_torch_xla() {
   fi
   grep -v '^torch==' "$root/constraints.txt" >"$folder/constraints.txt"
   "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$folder/constraints.txt" \
-    --editable "${root}[xla]" pytest pytest-xdist
+    --editable "$root" torch_xla transformers pytest pytest-xdist
 }
 
 # ensure_environment FOLDER EXTRAS installs the project there, again whenever its requirements change.

@@ -186,3 +186,15 @@ def test_precompile_says_whether_a_deployment_fits(tmp_path, capsys):
     assert re.search(r"sample 8x1024.*compiles and fits.*has 32", capsys.readouterr().out, re.DOTALL)
     assert main(["precompile", "--vocab-size=1024", "--topology=v9:1"]) == 1
     assert "Name a slice such as" in capsys.readouterr().err
+
+
+def test_precompile_finds_a_block_size_for_128_requests_of_32768_tokens(tmp_path, capsys):
+    sizes = dict(zip(SIZES, (1024, 256, 512, 1, 2, 1), strict=True))
+    settings = {"model_type": "llama", "max_position_embeddings": 32_768, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    command = ["precompile", f"--model={tmp_path}", "--topology=v6e:2x2", "--max-model-len=32768"]
+    command += ["--max-num-seqs=128", "--min-batch-bucket=128"]
+    assert main([*command, "--block-size=16"]) == 1
+    assert "Raise block_size to 32" in capsys.readouterr().err
+    assert main(command) == 0
+    assert re.search(r"decode 128.*compiles and fits", capsys.readouterr().out, re.DOTALL)

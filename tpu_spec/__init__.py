@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tpu_spec.torch_devices import keep_launch_barrier_off as _keep_launch_barrier_off
+
 if TYPE_CHECKING:
     from tpu_spec.integrations.public_calls import gather_drafts, processed_logits, sample, verify
     from tpu_spec.metadata.draw_params import Status
@@ -41,6 +43,9 @@ _MODULES = {
     "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
     "recompile_guard": "runtime.compile_counter",
 } | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "integrations.public_calls")
+
+
+_keep_launch_barrier_off()  # before anything imports JAX
 
 
 def __getattr__(name: str) -> Any:
