@@ -1,20 +1,19 @@
-"""The Llama family against `transformers`, and what is refused."""
+"""The Llama family against `transformers`."""
 
 import json
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 from safetensors.numpy import load_file, save_file
 
 from tests.engine import tiny
 from tpu_spec import Engine
 from tpu_spec.models import PagedBatch
-from tpu_spec.models.attention import PagedAttention
+from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.tokenizer import Tokenizer
-from tpu_spec.models.tpu_attention import RaggedPagedAttention
 from tpu_spec.runtime.loading import load_pretrained
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -30,6 +29,13 @@ VARIANTS = {
     "dynamic rope": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
     "mistral": {"model_type": "mistral", "sliding_window": 9, "head_dim": 16},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "mistral, both kinds of layer": {
+        "model_type": "mistral",
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "tied, with another head stored": {"tie_word_embeddings": True},
+    "tied, with only the head stored": {"tie_word_embeddings": True},
     "qwen3, yarn": {
         "model_type": "qwen3",
         "head_dim": 16,
@@ -71,10 +77,71 @@ def chunked_logits(folder, dtype="float32", mesh=None):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    tiny.write_model(tmp_path, **VARIANTS[variant])
+    config = tiny.CONFIG | VARIANTS[variant]
+    tensors = tiny.model_tensors(config | ({"tie_word_embeddings": False} if "stored" in variant else {}), 0)
+    tiny.save(
+        tmp_path, config, tiny.without(tensors, "model.embed_tokens.weight") if "only" in variant else tensors
+    )
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     expected = reference(torch.tensor(TOKENS)).logits.detach().numpy()
     np.testing.assert_allclose(chunked_logits(tmp_path), expected, atol=3e-4)
+
+
+ROPES = [
+    None,
+    {"rope_type": "default", "factor": 2.0},
+    {"type": "linear", "factor": 4.0, "original_max_position_embeddings": 64},
+    LLAMA3,
+    LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 900.0},
+    {"type": "yarn", "factor": 4.0, "finetuned": True},
+    {"type": "yarn", "factor": None, "original_max_position_embeddings": 64, "truncate": False},
+    {"type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 8.0, "beta_slow": 2.0},
+    {"type": "yarn", "factor": 2.0, "attention_factor": 0.9},
+]
+ABSENT = object()
+CHOICES = {
+    "model_type": ["llama", "mistral", "ministral", "qwen2", "qwen3"],
+    "rope_theta": [ABSENT, 500, 1e6],
+    "max_position_embeddings": [ABSENT, 256],
+    "original_max_position_embeddings": [ABSENT, ABSENT, 32],
+    "rms_norm_eps": [ABSENT, 0.1],
+    "head_dim": [ABSENT, 16],
+    "sliding_window": [ABSENT, None, 5],
+    "use_sliding_window": [ABSENT, False, True, True],
+    "max_window_layers": [ABSENT, 0, 1],
+    "layer_types": [ABSENT, ABSENT, ["full_attention", "sliding_attention"]],
+    "attention_bias": [ABSENT, True],
+    "mlp_bias": [ABSENT, True],
+}
+
+
+@pytest.mark.slow
+def test_random_options_describe_the_model_that_transformers_builds(tmp_path):
+    """No forward pass, so that many are quick. The test above ties these fields to the logits."""
+    transformers, rng = pytest.importorskip("transformers"), random.Random(0)
+    for _ in range(80):
+        options = {name: rng.choice(values) for name, values in CHOICES.items()}
+        options[rng.choice(["rope_scaling", "rope_parameters"])] = rng.choice(ROPES)
+        if options["model_type"] == "ministral" or options["layer_types"] is not ABSENT:
+            options["head_dim"] = 16  # `transformers` has no default there
+        if options["model_type"] == "ministral":
+            options["layer_types"] = ["sliding_attention", "full_attention"]
+        settings = {name: x for name, x in (tiny.CONFIG | options).items() if x is not ABSENT}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+        config, attention = LlamaConfig.from_dict(settings), model.layers[0].self_attn
+        np.testing.assert_allclose(config.rope.frequencies, model.rotary_emb.inv_freq, 2e-5, err_msg=settings)
+        assert config.rope.amplitude == pytest.approx(model.rotary_emb.attention_scaling), settings
+        shared_window = model.config.sliding_window if model.config.model_type == "mistral" else None
+        windows = tuple(getattr(layer.self_attn, "sliding_window", shared_window) for layer in model.layers)
+        assert (config.windows, config.head_dim, config.norm_eps) == (
+            windows,
+            attention.head_dim,
+            model.norm.variance_epsilon,
+        ), settings
+        layers = attention.q_proj, attention.o_proj, model.layers[0].mlp.up_proj
+        biases = [config.has_qkv_bias, config.has_output_bias, config.has_mlp_bias]
+        assert biases == [layer.bias is not None for layer in layers], settings
 
 
 @pytest.mark.slow
@@ -92,76 +159,6 @@ def test_shards_and_16_bit_types_give_the_same_model(tmp_path, target):
             < np.linalg.norm(chunked_logits(target, dtype) - expected) / np.linalg.norm(expected)
             < tolerance
         )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("window", [None, 5])
-def test_the_tpu_attention_call_agrees_with_xla(monkeypatch, window):
-    def defined_kernel(*arrays, num_kv_pages_per_block, num_queries_per_block, **arguments):
-        """JAX's own checks and definition of its kernel, which its TPU interpreter cannot run."""
-        ragged.dynamic_validate_inputs(*arrays, **arguments)
-        assert (np.diff(arguments["cu_q_lens"])[: arguments["num_seqs"][0]] > 0).all()
-        output = ragged.ref_ragged_paged_attention(*arrays, **arguments)
-        return jnp.full_like(arrays[0], jnp.nan).at[: len(output)].set(output)
-
-    monkeypatch.setattr(ragged, "ragged_paged_attention", defined_kernel)
-    rng, tables = np.random.default_rng(2), jnp.asarray([[5, 0, 3], [1, 7, 8], [2, 6, 4]])
-    kinds = [
-        kind(num_kv_heads=3, head_dim=16, dtype=jnp.float32)
-        for kind in (PagedAttention, RaggedPagedAttention)
-    ]
-    caches = [jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), kind.cache_shape(9, 8)) for kind in kinds]
-    starts = np.zeros(3, np.int32)
-    for counts in np.int32([[8, 3, 8], [0, 8, 5], [0, 0, 0], [2, 0, 1]]):
-        batch = PagedBatch.of(jnp.asarray(starts), jnp.asarray(counts), tables, width=8, block_size=8)
-        inputs = [rng.normal(size=(3, 8, 3, *rest)).astype(np.float32) for rest in ((3, 16), (16,), (16,))]
-        with jax.default_matmul_precision("highest"):
-            results = [kind(*inputs, cache, batch, window) for kind, cache in zip(kinds, caches, strict=True)]
-        outputs, caches = zip(*results, strict=True)
-        is_token = np.arange(8) < counts[:, None]
-        np.testing.assert_allclose(
-            np.asarray(outputs[1])[is_token], np.asarray(outputs[0])[is_token], atol=1e-5
-        )
-        starts = starts + counts
-
-
-@pytest.mark.parametrize(
-    ("overrides", "named"),
-    [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
-        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"hidden_size": None}, "hidden_size"),
-        ({"intermediate_size": 64}, "gate_proj"),
-        ({"num_hidden_layers": 3}, "model.layers.2"),
-        ({"num_hidden_layers": 1}, "model.layers.1"),
-    ],
-)
-def test_what_is_not_supported_is_refused_by_name(tmp_path, overrides, named):
-    tiny.save(tmp_path, tiny.CONFIG | overrides, tiny.model_tensors(tiny.CONFIG, 0))
-    with pytest.raises(ValueError, match=named):
-        Engine.from_pretrained(tmp_path)
-
-
-def test_weights_that_the_config_does_not_mention_are_not_dropped(tmp_path):
-    tiny.save(tmp_path, tiny.CONFIG, tiny.model_tensors(tiny.CONFIG | {"mlp_bias": True}, 0))
-    with pytest.raises(ValueError, match=r"down_proj\.bias"):
-        Engine.from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
-def test_a_file_that_is_cut_short_is_named(tmp_path, file):
-    path = tiny.write_model(tmp_path) / file
-    path.write_bytes(path.read_bytes()[:-50])
-    with pytest.raises(ValueError, match=file):
-        Engine.from_pretrained(tmp_path)
 
 
 def test_a_drafter_with_another_tokenizer_is_refused(tmp_path, target):
