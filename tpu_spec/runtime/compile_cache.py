@@ -6,9 +6,7 @@ entry gets a checksum beside it here, and one that no longer matches is removed 
 
 import contextlib
 import hashlib
-import math
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,32 +24,50 @@ def default_folder() -> str:
     return jax.config.values["jax_compilation_cache_dir"] or os.path.expanduser(f"{home}/tpu-spec")
 
 
+class StaleCacheWarning(UserWarning):
+    pass
+
+
 @contextlib.contextmanager
 def using(folder: str | os.PathLike[str] | None) -> Iterator[None]:
     """For None, the folder is the one that JAX has been given, if any."""
-    name = os.path.expanduser(folder or jax.config.values["jax_compilation_cache_dir"] or "")
+    name: str | None = os.path.expanduser(folder or jax.config.values["jax_compilation_cache_dir"] or "")
     if not name or not jax.config.values["jax_enable_compilation_cache"]:
         yield
-    elif "://" in name:  # a bucket keeps checksums of its own, and shows only whole files
-        with _settings(name, is_writable=True):
-            yield
-    else:
-        with _using_local(Path(name)):
-            yield
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            if "://" not in name:  # a bucket keeps checksums of its own, and shows only whole files
+                stack.enter_context(_with_checksums(Path(name)))
+        except OSError as error:
+            warnings.warn(
+                f"The compilation cache in {name} cannot be written, and is not used: {error}", stacklevel=2
+            )
+            name = None
+        # By default JAX leaves out what compiles in under a second, which would be a miss at every start.
+        wanted = {"jax_compilation_cache_dir": name, "jax_persistent_cache_min_compile_time_secs": 0.0}
+        stack.callback(_configure, {option: getattr(jax.config, option) for option in wanted})
+        _configure(wanted)
+        yield
+
+
+def _configure(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 @contextlib.contextmanager
-def _using_local(folder: Path) -> Iterator[None]:
-    is_writable = _check_writable(folder)
-    try:
-        _remove_damaged(folder, is_writable)
-        before = _entries(folder)
-    except OSError as error:
-        warnings.warn(f"The compilation cache in {folder} is not used: {error}", stacklevel=2)
-        with _settings(None, is_writable=False):
-            yield
-        return
-    sealed: set[Path] = set()
+def _with_checksums(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    if damaged := [*filter(_is_damaged, _entries(folder))]:
+        warnings.warn(
+            f"The compilation cache in {folder} has {len(damaged)} damaged entries, to be compiled again.",
+            stacklevel=2,
+        )
+    for entry in damaged:
+        entry.unlink(missing_ok=True)
+    before, sealed = _entries(folder), set[Path]()
 
     def seal(*_: Any) -> None:
         """After each compile, so that a run that is killed keeps what it has done."""
@@ -60,10 +76,7 @@ def _using_local(folder: Path) -> Iterator[None]:
                 _checksum_file(entry).write_bytes(_checksum(entry))
                 sealed.add(entry)
 
-    with (
-        _settings(str(folder) if os.path.isdir(folder) else None, is_writable=is_writable),
-        record_compiles(seal),
-    ):
+    with record_compiles(seal):
         yield
     if {*map(_program_of, sealed)} & {*map(_program_of, before)}:
         warnings.warn(
@@ -74,65 +87,15 @@ def _using_local(folder: Path) -> Iterator[None]:
         )
 
 
-class StaleCacheWarning(UserWarning):
-    pass
-
-
-@contextlib.contextmanager
-def _settings(folder: str | None, *, is_writable: bool) -> Iterator[None]:
-    def apply(settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    # By default JAX leaves out what compiles in under a second, which would be a miss at every start.
-    wanted = {
-        "jax_compilation_cache_dir": folder,
-        "jax_persistent_cache_min_compile_time_secs": 0.0 if is_writable else math.inf,
-    }
-    earlier = {name: getattr(jax.config, name) for name in wanted}
-    apply(wanted)
-    try:
-        yield
-    finally:
-        apply(earlier)
-
-
-def _check_writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        warnings.warn(
-            f"The compilation cache in {folder} cannot be written ({error.strerror}),"
-            " so what it lacks is compiled at every start.",
-            stacklevel=2,
-        )
-        return False
-    return True
-
-
-def _remove_damaged(folder: Path, is_writable: bool) -> None:
+def _is_damaged(entry: Path) -> bool:
     """An entry without a checksum is another program's, or one of the engine's that a kill cut short."""
-    entries = _entries(folder)
-    checked = {entry for entry in entries if _checksum_file(entry).exists()}
-    damaged = {entry for entry in checked if _checksum_file(entry).read_bytes() != _checksum(entry)}
-    damaged |= {entry for entry in entries - checked if entry.name.startswith(f"jit_{NAME_PREFIX}")}
-    if not damaged:
-        return
-    if not is_writable:
-        raise OSError(f"{min(damaged).name} is damaged.")
-    warnings.warn(
-        f"The compilation cache in {folder} had {len(damaged)} damaged entries. They will be compiled again.",
-        stacklevel=2,
-    )
-    for entry in damaged:
-        entry.unlink(missing_ok=True)
-        _checksum_file(entry).unlink(missing_ok=True)
+    if _checksum_file(entry).exists():
+        return _checksum_file(entry).read_bytes() != _checksum(entry)
+    return entry.name.startswith(f"jit_{NAME_PREFIX}")
 
 
 def _entries(folder: Path) -> set[Path]:
-    return set(folder.glob("*-cache")) if os.path.isdir(folder) else set()
+    return set(folder.glob("*-cache"))
 
 
 def _program_of(entry: Path) -> str:
