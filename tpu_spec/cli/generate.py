@@ -1,7 +1,9 @@
 """`tpu-spec generate`."""
 
 import argparse
+import contextlib
 import dataclasses
+import json
 import sys
 import time
 from pathlib import Path
@@ -10,9 +12,11 @@ from typing import Any
 import jax
 
 from tpu_spec.cli import flags
-from tpu_spec.cli.job import Job
+from tpu_spec.cli.job import run_job
+from tpu_spec.cli.job_identity import JobIdentity
 from tpu_spec.cli.job_request import read_request
 from tpu_spec.cli.json_lines import to_json
+from tpu_spec.cli.write_errors import naming
 from tpu_spec.models.checkpoint import read_json
 from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.devices import check_same_on_every_host
@@ -35,6 +39,12 @@ def register(commands: Any) -> None:
         "--output", type=Path, metavar="FILE", help="for the results of --input; a rerun adds what is missing"
     )
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="the template's variables, as in '{\"enable_thinking\": false}'",
+    )
     add("--json", action="store_true", help="print one JSON object when done")
     add("--json-schema", type=Path, metavar="FILE", help="write JSON that follows this schema")
     flags.add_engine_flags(parser)
@@ -46,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     fields, options = flags.sampling_fields(arguments), flags.engine_options(arguments)
     if arguments.raw:
         fields["raw"] = True
+    if arguments.chat_template_kwargs:
+        fields["chat_template_kwargs"] = arguments.chat_template_kwargs
     if arguments.json_schema:
         fields["json_schema"] = read_json(arguments.json_schema)
     flags.join_hosts(arguments)
@@ -62,10 +74,16 @@ def run(arguments: argparse.Namespace) -> int:
         return engine
 
     output = None if str(arguments.output) == "-" else arguments.output
-    Job(defaults=fields, model=arguments.model, engine_options=options).run(
-        arguments.input, output, load_engine
-    )
+    job = JobIdentity(defaults=fields, model=arguments.model, engine_options=options)
+    run_job(job, arguments.input, output, load_engine)
     return 0
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object.")
 
 
 def _load(model: str, options: dict[str, Any]) -> Engine:
@@ -74,14 +92,18 @@ def _load(model: str, options: dict[str, Any]) -> Engine:
 
 
 def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], options: dict[str, Any]) -> None:
-    if "logprobs" in fields and not arguments.json:
-        raise ValueError("--logprobs shows only in the output of --json. Add that flag.")
+    only_in_json = fields.keys() & {"logprobs", "prompt_logprobs"} | (
+        {"n"} if fields.get("n", 1) > 1 else set()
+    )
+    if only_in_json and not arguments.json:
+        flag = min(only_in_json).replace("_", "-")
+        raise ValueError(f"--{flag} shows only in the output of --json. Add that flag.")
     if arguments.output:
         raise ValueError("--output takes the results of --input. For one prompt, redirect standard output.")
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     check_same_on_every_host("The prompt or a sampling flag", repr((text, fields)))
-    engine = _load(arguments.model, {"max_num_seqs": 1} | options)
-    prompt, params, grammar = read_request(fields | {"prompt": text}, engine)
+    engine = _load(arguments.model, {"max_num_seqs": 1 if fields.get("n", 1) == 1 else 8} | options)
+    prompt, params, grammar = read_request(fields | {"prompt": text}, {}, engine)
     # The request is checked here, before the wait for the compiler.
     engine.add_request(0, prompt, params, grammar=grammar)
     engine.precompile(progress=True)
@@ -91,18 +113,19 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
         while engine.has_unfinished_requests():
             for update in engine.step():
                 if not arguments.json:
-                    print(update.text, end="\n" if update.output else "", flush=True)
+                    _show(update.text, end="\n" if update.output else "")
     seconds, output = time.perf_counter() - started, update.output
     assert output is not None, "a request's last update holds its output"
 
-    count, tokens_per_step = len(output.token_ids), engine.stats().tokens_per_step
+    count = sum(len(sample.token_ids) for sample in output.outputs or [output])
+    tokens_per_step = engine.stats().tokens_per_step
     if arguments.json:
         figures = {
             "tokens_per_second": count / seconds,
             "tokens_per_target_step": tokens_per_step,
             "compiles_after_warmup": len(compiles),
         }
-        print(to_json(dataclasses.asdict(output) | figures))
+        _show(to_json(dataclasses.asdict(output) | figures))
     else:
         print(
             f"\n{count} tokens ({output.finish_reason}), {count / seconds:.1f} tokens/s,"
@@ -111,3 +134,8 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
         )
     if output.error:
         raise ValueError(output.error)
+
+
+def _show(text: str, end: str = "\n") -> None:
+    with naming(None):
+        print(text, end=end, flush=True)

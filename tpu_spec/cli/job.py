@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
 import os
 import shutil
 import sys
@@ -13,126 +12,133 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import tqdm
 
-from tpu_spec.cli.job_request import read_request, with_defaults
+from tpu_spec.cli.job_identity import JobIdentity
+from tpu_spec.cli.job_request import read_request
 from tpu_spec.cli.job_results import Results
 from tpu_spec.cli.json_lines import Line, read_lines
-from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host
+from tpu_spec.cli.write_errors import naming
+from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host, is_first_host
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.outputs import RequestOutput
 
-_NO_OUTPUT = dataclasses.asdict(
-    RequestOutput(
-        prompt_token_ids=[],
-        token_ids=[],
-        text="",
-        finish_reason="error",
-        error=None,
-        num_target_steps=0,
-        drafted_by_position=[],
-        accepted_by_position=[],
-        logprobs=None,
-    )
+_MAX_ERROR_CHARS = 1000  # an error may quote a value of any size
+_NO_OUTPUT = RequestOutput(
+    prompt_token_ids=[],
+    token_ids=[],
+    text="",
+    finish_reason="error",
+    error=None,
+    num_target_steps=0,
+    drafted_by_position=[],
+    accepted_by_position=[],
+    logprobs=None,
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    defaults: Mapping[str, Any]  # for the fields that a line leaves out
-    model: str
-    engine_options: Mapping[str, Any]
-
-    def run(self, source: Path, output: Path | None, load_engine: Callable[[], Engine]) -> None:
-        """Everything about the files is checked before the wait for the model."""
-        if output and output.exists() and source.exists() and output.is_file() and output.samefile(source):
-            raise ValueError(f"--input and --output are both {output}. Choose another --output.")
-        if jax.process_index():  # every host runs every request, and the first keeps the results
-            output = Path(os.devnull)
-        with _as_file(source) as path, contextlib.closing(Results(output)) as results:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            check_same_on_every_host("The input or a sampling flag", repr((digest, self.defaults)))
-            num_requests = self._compare(path, source, output, results)
-            done = set(from_first_host(np.array([*results.earlier], np.int32)).tolist())
-            num_failed = sum(result.has_failed for result in results.earlier.values())
-            speed = ""
-            if len(done) < num_requests:
-                engine = load_engine()
-                started = time.perf_counter()
-                missing = (entry for entry in enumerate(read_lines(path)) if entry[0] not in done)
-                with tqdm.tqdm(total=num_requests, initial=len(done), unit="request", disable=None) as bar:
-                    for index, line, fields in self._answer(engine, missing):
-                        has_failed = bool(fields["error"])
-                        results.write(index, self._fingerprint(line, has_failed), fields)
-                        num_failed += has_failed
-                        bar.update()
-                stats = engine.stats()
-                speed = (
-                    f"; {stats.num_output_tokens / (time.perf_counter() - started):.1f} tokens/s,"
-                    f" {stats.tokens_per_step:.2f} tokens per target step,"
-                    f" {stats.num_preemptions} preemptions"
-                )
-        print(
-            f"{num_requests} requests: {len(done)} from an earlier run, {num_failed} failed{speed}",
-            file=sys.stderr,
-        )
-
-    def _compare(self, path: Path, source: Path, output: Path | None, results: Results) -> int:
-        """Counts the requests. An error is forgotten once its line or an option has changed."""
-        unmatched, count = dict(results.earlier), 0
-        for count, line in enumerate(read_lines(path), start=1):
-            result = unmatched.get(count - 1)
-            if result and result.fingerprint == self._fingerprint(line, result.has_failed):
-                del unmatched[count - 1]
-        if count == 0:
-            raise ValueError(f"{source} holds no requests.")
-        if others := [index for index, result in unmatched.items() if not result.has_failed]:
-            raise ValueError(
-                f"{output} answers request {min(others)} of another input, model or sampling flags."
-                " Delete it, or choose another --output."
+def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Callable[[], Engine]) -> None:
+    """Everything about the files is checked before the wait for the model."""
+    if output and output.exists() and source.exists() and output.is_file() and output.samefile(source):
+        raise ValueError(f"--input and --output are both {output}. Choose another --output.")
+    if not is_first_host():  # every host runs every request, and the first keeps the results
+        output = Path(os.devnull)
+    with _as_file(source) as path, contextlib.closing(Results(output)) as results:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        check_same_on_every_host("The input or a sampling flag", repr((digest, job.defaults)))
+        num_requests = _compare(job, read_lines(path), source, output, results)
+        done = set(from_first_host(np.array([*results.earlier], np.int32)).tolist())
+        num_failed = sum(bool(result.error) for result in results.earlier.values())
+        speed = ""
+        if len(done) < num_requests:
+            engine = load_engine()
+            started = time.perf_counter()
+            missing = (entry for entry in enumerate(read_lines(path)) if entry[0] not in done)
+            with tqdm.tqdm(total=num_requests, initial=len(done), unit="request", disable=None) as bar:
+                for index, line, fields in _answer(engine, missing, job.defaults):
+                    has_failed = bool(fields["error"])
+                    results.write(index, job.fingerprint(line, has_failed), job.settings, fields)
+                    num_failed += has_failed
+                    bar.update()
+            stats = engine.stats()
+            speed = (
+                f"; {stats.num_output_tokens / (time.perf_counter() - started):.1f} tokens/s,"
+                f" {stats.tokens_per_step:.2f} tokens per target step,"
+                f" {stats.num_preemptions} preemptions"
             )
-        results.forget(unmatched.keys())
-        return count
-
-    def _fingerprint(self, line: Line, has_failed: bool) -> str:
-        try:
-            request: Any = with_defaults(line.parse(), self.defaults)
-        except ValueError:
-            request = line.text
-        # An error names its line, and a higher limit may mend it.
-        cause = (line.number, self.engine_options) if has_failed else ()
-        text = json.dumps([request, self.model, cause], sort_keys=True, default=repr)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-    def _answer(
-        self, engine: Engine, lines: Iterator[tuple[int, Line]]
-    ) -> Iterator[tuple[int, Line, dict[str, Any]]]:
-        """Yields results as they finish. It reads only far enough ahead to keep every slot busy."""
-        pending: dict[int, tuple[Line, Any]] = {}
-        while True:
-            while len(pending) < 2 * engine.max_num_seqs and (entry := next(lines, None)):
-                (index, line), own_id = entry, None
-                try:
-                    record = with_defaults(line.parse(), self.defaults)
-                    own_id = record.get("id")
-                    prompt, params, grammar = read_request(record, engine)
-                    engine.add_request(index, prompt, params, grammar=grammar)
-                    pending[index] = line, own_id
-                except ValueError as error:
-                    yield index, line, _result(line, own_id, _NO_OUTPUT | {"error": str(error)})
-            if not pending:
-                return
-            for update in engine.step():
-                if update.output:
-                    line, own_id = pending.pop(update.request_id)
-                    yield update.request_id, line, _result(line, own_id, dataclasses.asdict(update.output))
+    print(
+        f"{num_requests} requests: {len(done)} from an earlier run, {num_failed} failed{speed}",
+        file=sys.stderr,
+    )
 
 
-def _result(line: Line, own_id: Any, output: Mapping[str, Any]) -> dict[str, Any]:
-    return {"id": own_id, **output, "error": output["error"] and f"Line {line.number}: {output['error']}"}
+def _compare(
+    job: JobIdentity, lines: Iterator[Line], source: Path, output: Path | None, results: Results
+) -> int:
+    """Counts the requests, and forgets the errors that are to be tried again."""
+    unmatched, count = dict(results.earlier), 0
+    for count, line in enumerate(lines, start=1):
+        if (result := unmatched.get(count - 1)) and job.answers(result, line):
+            del unmatched[count - 1]
+    if count == 0:
+        raise ValueError(f"{source} holds no requests.")
+    if others := [index for index, result in unmatched.items() if not result.error]:
+        raise ValueError(
+            f"{output} answers request {min(others)} of another input, model or sampling flags."
+            " Delete it, or choose another --output."
+        )
+    for name, value in job.settings.items():
+        if recorded := {x for setting, x in results.settings if setting == name and x != value}:
+            raise ValueError(
+                f"{output} was written with --{name.replace('_', '-')} {min(recorded)}, and this run has"
+                f" {value}. Use the same, or choose another --output."
+            )
+    results.forget(unmatched.keys())
+    return count
+
+
+def _answer(
+    engine: Engine, lines: Iterator[tuple[int, Line]], defaults: Mapping[str, Any]
+) -> Iterator[tuple[int, Line, dict[str, Any]]]:
+    """Yields results as they finish. It reads only far enough ahead to keep every slot busy."""
+    pending: dict[int, tuple[Line, dict[str, Any]]] = {}
+    while True:
+        while len(pending) < 2 * engine.max_num_seqs and (entry := next(lines, None)):
+            (index, line), labels = entry, _labels({})
+            try:
+                record = line.parse()
+                labels = _labels(record)
+                prompt, params, grammar = read_request(record, defaults, engine)
+                engine.add_request(index, prompt, params, grammar=grammar)
+                pending[index] = line, labels
+            except Exception as error:  # whatever one line raises, the others go on
+                message = str(error) if isinstance(error, ValueError) else ""
+                failure = dataclasses.replace(_NO_OUTPUT, error=message or f"{type(error).__name__}: {error}")
+                yield index, line, labels | _fields(line, failure)
+        if not pending:
+            return
+        for update in engine.step():
+            if update.output:
+                line, labels = pending.pop(update.request_id)
+                yield update.request_id, line, labels | _fields(line, update.output)
+
+
+def _labels(record: Mapping[str, Any]) -> dict[str, Any]:
+    custom_id = record.get("custom_id")
+    return {"id": record.get("id")} | ({} if custom_id is None else {"custom_id": custom_id})
+
+
+def _fields(line: Line, output: RequestOutput) -> dict[str, Any]:
+    """`outputs` and `prompt_logprobs` are there only for a request that asked for them."""
+    samples = output.outputs if len(output.outputs) > 1 else []
+    fields = dataclasses.asdict(dataclasses.replace(output, outputs=samples))
+    for sample in fields["outputs"]:
+        del sample["prompt_token_ids"]
+    if error := next((sample.error for sample in (output, *samples) if sample.error), None):
+        fields["error"] = f"Line {line.number}: {' '.join(error[:_MAX_ERROR_CHARS].splitlines())}"
+    return {name: x for name, x in fields.items() if x or name not in ("outputs", "prompt_logprobs")}
 
 
 @contextlib.contextmanager
@@ -142,7 +148,7 @@ def _as_file(source: Path) -> Iterator[Path]:
         yield source
         return
     opened: Any = contextlib.nullcontext(sys.stdin.buffer) if str(source) == "-" else source.open("rb")
-    with opened as pipe, tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        yield Path(copy.name)
+    with opened as pipe, tempfile.NamedTemporaryFile(buffering=0) as copy:
+        with naming(path := Path(copy.name)), path.open("wb") as file:
+            shutil.copyfileobj(pipe, file)
+        yield path

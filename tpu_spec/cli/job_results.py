@@ -1,5 +1,6 @@
 """A batch job's results file. It is also the job's only record of progress."""
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -11,21 +12,32 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tpu_spec.cli.json_lines import to_json
+from tpu_spec.cli.write_errors import naming
 
 _START = b'{"index": '
+_PADDING = b" \t\r\n\0"  # after a power cut, a file may end in NULs where its last writes were due
 
 
 class Earlier(NamedTuple):
     """What an earlier run wrote for a request."""
 
     fingerprint: str
-    has_failed: bool
+    error: str | None
+
+
+class _Record(NamedTuple):
+    request: int  # its index
+    result: Earlier
+    settings: list[tuple[str, str]]
+    line: bytes
+    end: int  # in the file
 
 
 class Results:
     def __init__(self, path: Path | None) -> None:
         """Opens the file, or for None standard output."""
         self.earlier: dict[int, Earlier] = {}  # by the request's index
+        self.settings: set[tuple[str, str]] = set()  # names and values, from the results that record them
         self._path, self._files = path, contextlib.ExitStack()
         if path is None or (path.exists() and not path.is_file()):  # a pipe has no past
             self._file = self._files.enter_context(path.open("wb")) if path else sys.stdout.buffer
@@ -33,19 +45,25 @@ class Results:
         try:
             self._file = self._open_locked(path)
             size = 0
-            for index, result, line in self._read():
-                self.earlier[index], size = result, size + len(line)
+            for record in self._read():
+                self.earlier[record.request], size = record.result, record.end
+                self.settings.update(() if record.result.error else record.settings)
             self._file.truncate(size)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self._files.close()
+        with naming(self._path):  # it tries again to write what a full disk refused
+            self._files.close()
 
-    def write(self, index: int, fingerprint: str, fields: Mapping[str, Any]) -> None:
-        self._file.write(to_json({"index": index, **fields, "fingerprint": fingerprint}).encode() + b"\n")
-        self._file.flush()
+    def write(
+        self, index: int, fingerprint: str, settings: Mapping[str, str], fields: Mapping[str, Any]
+    ) -> None:
+        line = to_json({"index": index, **fields, "settings": dict(settings), "fingerprint": fingerprint})
+        with naming(self._path):
+            self._file.write(line.encode() + b"\n")
+            self._file.flush()
 
     def forget(self, indices: Set[int]) -> None:
         """Removes results. A kill leaves the old file or the new one."""
@@ -54,10 +72,11 @@ class Results:
         path = self._path.resolve()
         partial = path.with_name(f"{path.name}.partial")
         file = self._open_locked(partial)
-        file.truncate(0)
-        file.writelines(line for index, _, line in self._read() if index not in indices)
-        file.flush()
-        os.fsync(file.fileno())
+        with naming(partial):
+            file.truncate(0)
+            file.writelines(record.line for record in self._read() if record.request not in indices)
+            file.flush()
+            os.fsync(file.fileno())
         shutil.copymode(path, partial)
         partial.replace(path)
         self._file = file
@@ -75,16 +94,22 @@ class Results:
             pass
         return file
 
-    def _read(self) -> Iterator[tuple[int, Earlier, bytes]]:
+    def _read(self) -> Iterator[_Record]:
         self._file.seek(0)
+        end = 0
         for number, line in enumerate(self._file, start=1):
-            if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
+            end += len(line)
+            if not (text := line.removeprefix(codecs.BOM_UTF8).rstrip(_PADDING)):
+                continue
+            if not line.endswith(b"\n") and _START.startswith(text[: len(_START)]):
                 return  # it was being written when the job was killed
             try:
-                record = json.loads(line)
-                index, result = int(record["index"]), Earlier(record["fingerprint"], bool(record["error"]))
-            except (ValueError, KeyError, TypeError):
+                record = json.loads(text.decode())
+                result = Earlier(record["fingerprint"], str(record["error"]) if record["error"] else None)
+                settings = [(name, str(value)) for name, value in record.get("settings", {}).items()]
+                index = int(record["index"])
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 raise ValueError(
                     f"{self._path}, line {number}, is not a result. Delete it, or use another --output."
                 ) from None
-            yield index, result, line
+            yield _Record(index, result, settings, line, end)

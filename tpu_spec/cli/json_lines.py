@@ -1,6 +1,5 @@
 """Reads and writes JSON Lines. A line that cannot be read spoils no other."""
 
-import codecs
 import io
 import json
 import math
@@ -26,7 +25,7 @@ class Line(NamedTuple):
             raise ValueError(f"It is not UTF-8 at column {found.end()}. Save the file as UTF-8.")
         try:
             # Joining files leaves their byte-order marks in the middle.
-            record = json.loads(self.text.lstrip("\ufeff"), object_pairs_hook=_without_repeats)
+            record = json.loads(self.text.lstrip("\ufeff").rstrip(), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}).") from None
         except RecursionError:
@@ -41,12 +40,10 @@ class Line(NamedTuple):
 def read_lines(path: Path) -> Iterator[Line]:
     """Yields the lines that are not blank."""
     with path.open("rb") as raw:
-        is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape") as file:
-            try:
-                yield from _split(file)
-            except UnicodeError as error:
-                raise ValueError(f"{path} is damaged ({error}). Save it again, as UTF-8.") from None
+        try:
+            yield from _split(io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape"))
+        except UnicodeError as error:
+            raise ValueError(f"{path} is damaged ({error}). Save it again, as UTF-8.") from None
 
 
 def _split(file: TextIO) -> Iterator[Line]:

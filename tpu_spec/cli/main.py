@@ -1,6 +1,7 @@
 """Parses the command line, and turns the errors that a user can mend into one line."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -60,7 +61,9 @@ def _explain(error: Exception) -> str | None:
             f" or more chips. ({first_line})"
         )
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}. Check the path."
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room, and run the same command again" if is_full else "Check the path"
+        return f"{error.filename}: {error.strerror}. {remedy}."
     if isinstance(error, ValueError | OSError) or first_line.startswith("Unable to initialize backend"):
         return str(error)
     return None

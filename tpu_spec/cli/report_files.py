@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tpu_spec.cli.write_errors import naming
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
@@ -28,4 +30,6 @@ def check_writable(arguments: argparse.Namespace) -> None:
 def write_json(arguments: argparse.Namespace, **results: Any) -> None:
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name != "run"}
-        arguments.json.write_text(json.dumps({"settings": settings, **results}, indent=2, default=str) + "\n")
+        text = json.dumps({"settings": settings, **results}, indent=2, default=str)
+        with naming(arguments.json):
+            arguments.json.write_text(text + "\n")

@@ -1,0 +1,318 @@
+"""`tpu-spec generate --input`. One compiled engine serves every job."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.engine import fuzzing, tiny
+from tpu_spec import Engine, SamplingParams
+from tpu_spec.cli import json_lines
+from tpu_spec.cli.job_results import Results
+from tpu_spec.cli.main import main
+
+pytestmark = pytest.mark.slow
+
+TEMPLATE = (
+    "{% if tools is not none %}{{ tools[0].function.name }}{% endif %}{% for m in messages %}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments | items | list }}{% endfor %}{% endfor %}"
+    f"{tiny.CHAT_TEMPLATE}{{{{ mood }}}}"
+)
+REQUESTS = [
+    {"id": "first", "prompt": "é\u2028x", "seed": 1},
+    {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "logprobs": 1, "top_k": None},
+    {"prompt": "Hi", "raw": True, "seed": 2, "max_tokens": 20, "logit_bias": {"70": 3}},
+    {"prompt_token_ids": [5, 6], "seed": 3},
+]
+LINES = [json.dumps(request, ensure_ascii=False) for request in REQUESTS]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+OPENAI = {
+    "model": "gpt-4o",
+    "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}],
+    "max_completion_tokens": 7,
+    "logprobs": True,
+    "top_logprobs": 2,
+    "n": 1,
+    "response_format": {"type": "text"},
+    "tools": TOOLS,
+    "tool_choice": "auto",
+    "chat_template_kwargs": {"mood": "!"},
+    "stream": False,
+    "user": "u",
+    "seed": 4,
+}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    folder = tiny.write_model(tmp_path_factory.mktemp("model"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    engine = Engine.from_pretrained(
+        folder, dtype="float32", max_num_seqs=4, min_batch_bucket=4, max_model_len=96
+    )
+    engine.precompile()
+    return engine
+
+
+@pytest.fixture
+def job(engine, monkeypatch, tmp_path):
+    """Runs `tpu-spec generate` on these bytes, and returns its results in order, or None if it refused."""
+    monkeypatch.setattr(Engine, "from_pretrained", lambda *_, **__: engine)
+    monkeypatch.chdir(tmp_path)
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+    def run(data, *flags):
+        data = "\n".join(map(json.dumps, data)) if isinstance(data, list) else data
+        source.write_bytes(data.encode() if isinstance(data, str) else data)
+        if main(
+            ["generate", "--model=m", f"--input={source}", f"--output={output}", "--max-tokens=5", *flags]
+        ):
+            return None
+        lines = filter(bytes.strip, output.read_bytes().splitlines())
+        return sorted(map(json.loads, lines), key=lambda result: result["index"])
+
+    run.output = output
+    return run
+
+
+def num_run(engine):
+    return sum(engine.stats().num_finished.values())
+
+
+def batch_line(body, url="/v1/chat/completions"):
+    return {"custom_id": "request-1", "method": "POST", "url": url, "body": body}
+
+
+def tool_call(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "content": None, "tool_calls": [call]}], "seed": 1}
+
+
+def test_each_line_has_its_own_parameters_in_any_ordinary_form_of_the_file(engine, job):
+    chat = engine.tokenizer.encode_chat
+    expected = engine.generate(
+        [chat("é\u2028x"), chat("Hi"), "Hi", [5, 6]],
+        [
+            SamplingParams(seed=1, max_tokens=5),
+            SamplingParams(temperature=0, max_tokens=5),
+            SamplingParams(seed=2, max_tokens=20, logit_bias={70: 3}),
+            SamplingParams(seed=3, max_tokens=5),
+        ],
+    )
+    results = job("\n".join(LINES) + "\n")
+    assert [(x["token_ids"], x["text"]) for x in results] == [(x.token_ids, x.text) for x in expected]
+    assert (results[0]["id"], len(results[1]["logprobs"])) == ("first", 5)
+    for encoding, ending in [
+        ("utf-8-sig", "\r\n"),
+        ("utf-16", "\r\n \r\n"),
+        ("utf-16-be", "\n"),
+        ("utf-8", "\r"),
+        ("utf-8", "\n\ufeff"),
+        ("utf-8", " \u00a0\n\t"),
+    ]:
+        job.output.unlink()
+        assert job(ending.join(LINES).encode(encoding)) == results
+
+
+def test_openai_requests_give_the_results_of_plain_lines(engine, job):
+    prompt = engine.tokenizer.encode_chat("a\nb", tools=TOOLS, mood="!")
+    assert engine.tokenizer.decode(prompt) == "fuser: a\nbassistant: !"
+    plain = {"prompt_token_ids": prompt, "max_tokens": 7, "logprobs": 2, "seed": 4}
+    completion = {"model": "x", "prompt": "Hi", "seed": 2, "logprobs": 1, "echo": False}
+    pairs = [
+        (OPENAI, plain),
+        (batch_line(OPENAI), plain),
+        (OPENAI | {"top_logprobs": None}, plain | {"logprobs": 0}),
+        (OPENAI | {"logprobs": False, "top_logprobs": 0}, plain | {"logprobs": None}),
+        (batch_line(completion, "/v1/completions"), {"prompt": "Hi", "raw": True, "seed": 2, "logprobs": 1}),
+        (batch_line({"prompt": [[5, 6]], "seed": 3}, "/v1/completions"), REQUESTS[3]),
+        (tool_call('{"a": 1}'), tool_call({"a": 1})),
+    ]
+    results = job([line for pair in pairs for line in pair])
+    assert [result.pop("custom_id", None) for result in results[:4]] == [None, None, "request-1", None]
+    for openai, own in zip(results[::2], results[1::2], strict=True):
+        assert (openai["error"], len(openai["token_ids"]) > 4) == (None, True)
+        assert tiny.without(openai, "index", "fingerprint", "custom_id") == tiny.without(
+            own, "index", "fingerprint"
+        )
+
+
+def test_every_way_to_give_a_schema_constrains_the_output(job):
+    pytest.importorskip("llguidance")
+    schema = {"enum": ["xy"]}
+    wrapped = {"name": "answer", "strict": True, "schema": schema}
+    ways = [
+        {"json_schema": schema},
+        {"json_schema": wrapped},
+        {"response_format": {"type": "json_schema", "json_schema": wrapped}},
+        {"extra_body": {"guided_json": schema}},
+        {"structured_outputs": {"json": schema}},
+        {"response_format": {"type": "json_object"}},
+    ]
+    *results, any_object = job([{"prompt": "a", "seed": 0} | way for way in ways])
+    assert ({result["text"] for result in results}, any_object["text"][0]) == ({'"xy"'}, "{")
+
+
+def test_several_samples_and_prompt_logprobs_are_in_the_result_only_if_asked_for(engine, job):
+    (expected,) = engine.generate([[5, 6]], SamplingParams(seed=3, max_tokens=5, n=3, prompt_logprobs=1))
+    plain, more = job([REQUESTS[3], REQUESTS[3] | {"n": 3, "prompt_logprobs": 1}])
+    assert more.keys() - plain.keys() == {"outputs", "prompt_logprobs"}
+    assert [sample["token_ids"] for sample in more["outputs"]] == [x.token_ids for x in expected.outputs]
+    assert len({str(sample["token_ids"]) for sample in more["outputs"]}) == 3
+    first, second = more["prompt_logprobs"]
+    assert (first, second["logprob"]) == (None, pytest.approx(expected.prompt_logprobs[1].logprob))
+
+
+def test_a_job_that_was_killed_anywhere_completes_without_loss_or_duplicates(engine, job):
+    data = "\n".join([*LINES, "{"])
+    expected, whole = job(data), job.output.read_bytes()
+    ends = np.cumsum([len(line) for line in whole.splitlines(keepends=True)])
+    for size in [0, 4, *ends, *ends - 1, *ends[:-1] + 30]:
+        tails = [b"\0" * 4096] * (size > ends[-2]) + [b"\n", b"\r\n \n\0\0"] * (size in ends[-2:])
+        for tail in (b"", *tails):
+            job.output.write_bytes(whole[:size] + tail)
+            before = num_run(engine)
+            assert job(data) == expected
+            # The bad line's result comes first, and the engine never sees that line.
+            assert num_run(engine) - before == (ends[1:] > size).sum()
+    job.output.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n\r\n"))
+    assert job(data) == expected
+
+
+def test_the_first_releases_results_are_kept_and_its_fingerprints_still_hold(engine, job):
+    """The file answers the last three of `REQUESTS`, and refuses a line with a field that is now known."""
+    old = (Path(__file__).parent / "first_release_results.jsonl").read_bytes()
+    requests = [*REQUESTS, {"prompt": "a", "top_p": 2}, {"prompt": "a", "seed": 4, "model": "gpt"}]
+    fresh = job(requests)
+    job.output.write_bytes(old)
+    before = num_run(engine)
+    resumed = job(requests, "--model=./m/", "--logprobs-mode=processed")  # which it did not record
+    kept = [line for line in old.splitlines(keepends=True) if b'"error": null' in line]
+    assert (job.output.read_bytes().startswith(b"".join(kept)), num_run(engine) - before) == (True, 2)
+    assert [x["token_ids"] for x in resumed] == [x["token_ids"] for x in fresh]
+    assert [x["fingerprint"] for x in resumed[1:4]] == [x["fingerprint"] for x in fresh[1:4]]
+
+
+def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch):
+    monkeypatch.setattr(json_lines, "MAX_LINE_CHARS", 5000)
+    image = {"role": "user", "content": [{"type": "image_url"}]}
+    bad = {
+        b'{"prompt": "a", "top_p": 2}': "top_p",
+        b'{"prompt": "a", "temprature": 1}': "Did you mean 'temperature'",
+        b'{"prompt": "a", "max_new_words": 1}': "Your own data",
+        b'{"prompt": "a", "seed": 1, "seed": 2}': "'seed' twice",
+        b'{"prompt": "a", "logit_bias": {"300": 1}}': "logit_bias",
+        b'{"prompt": "a", "json_schema": 1}': "json_schema",
+        b'{"prompt": "a", "temperature": %d}' % (2**1024 - 1): "temperature",
+        b'{"prompt": "a", "stream": true}': "stream",
+        b'{"prompt": "a", "top_logprobs": 2}': "top_logprobs",
+        b'{"prompt": "a", "tool_choice": "required"}': "tool_choice",
+        b'{"prompt": "a", "raw": true, "tools": [{}]}': "tools",
+        b'{"prompt": 5}': "prompt must",
+        b'{"messages": [{"role": "user"}]}': "messages",
+        json.dumps({"messages": [image]}).encode(): "image_url",
+        json.dumps(tool_call("a = 1")).encode(): "TypeError",
+        json.dumps(batch_line({"input": "a"}, "/v1/embeddings")).encode(): "/v1/embeddings",
+        b'{"seed": 1}': "prompt",
+        b'{"prompt": "caf\xe9"}': "UTF-8",
+        b'{"prompt": "a",': "not JSON",
+        b'"a"': "object",
+        b'{"prompt": "a", "id": ' + b"[" * 700 + b"]" * 700 + b"}": "nested",
+        b'{"prompt": "' + b"a" * 100 + b'"}': "max_model_len",
+        b'{"prompt": "' + b"a" * 20_000 + b'"}': "limit of 5000",
+    }
+    *errors, good = job(b"\n\n".join([*bad, LINES[0].encode()]))
+    assert good["finish_reason"] == "length"
+    for index, (result, named) in enumerate(zip(errors, bad.values(), strict=True)):
+        assert result["error"].startswith(f"Line {2 * index + 1}: ")
+        assert (named in result["error"], result["finish_reason"]) == (True, "error"), result["error"]
+    mended, *rest = job(b"\n\n".join([LINES[3].encode(), *list(bad)[1:], LINES[0].encode()]))
+    assert (mended["error"], rest) == (None, [*errors[1:], good])
+
+
+def test_no_line_ends_a_job_whatever_it_raises(engine, job, monkeypatch):
+    def encode_chat(*_, **__):
+        raise RuntimeError("a\nbug")
+
+    monkeypatch.setattr(engine.tokenizer, "encode_chat", encode_chat)
+    assert [result["error"] for result in job(REQUESTS[1:])] == ["Line 1: RuntimeError: a bug", None, None]
+
+
+def test_fuzzed_lines_give_results_or_errors_that_name_a_cause(job):
+    rng = random.Random(0)
+    sampling = {
+        **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"], 0.5),
+        **dict.fromkeys(["top_k", "seed", "min_tokens", "logprobs", "n", "prompt_logprobs"], 1),
+        **{name: [5, 6] for name in ("prompt_token_ids", "allowed_token_ids", "stop_token_ids")},
+        **{
+            "bad_words_token_ids": [[7, 8]],
+            "logit_bias": {"5": 1},
+            "stop": ["a"],
+            "ignore_eos": True,
+            "id": 1,
+        },
+    }
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "maxItems": 1}}}
+    with_schema = {"prompt": "a", "response_format": schema}
+    seeds = [sampling, sampling, OPENAI, batch_line(OPENAI), tool_call("{}"), with_schema, *REQUESTS]
+    data = b"\n".join(fuzzing.mutated_bytes(rng, rng.choice(seeds)) for _ in range(600))
+    results = job(data, "--max-tokens=2")
+    errors = [result["error"] for result in results if result["error"]]
+    assert (len(results), 200 < len(errors) < 550) == (600, True)
+    unexplained = [error for error in errors if "Error: " in error and "chat template" not in error]
+    assert (unexplained, any("\n" in error for error in errors)) == ([], False)
+    assert job(data, "--max-tokens=2") == results
+
+
+def test_a_fuzzed_results_file_is_resumed_or_refused_in_one_line(job, capsys):
+    rng, (result,), outcomes = random.Random(1), job(LINES[3]), set()
+    for _ in range(100):
+        job.output.write_bytes(fuzzing.mutated_bytes(rng, result) + b"\n")
+        capsys.readouterr()
+        outcomes.add(
+            is_refused := main(
+                ["generate", "--model=m", "--input=in.jsonl", "--output=out.jsonl", "--max-tokens=5"]
+            )
+        )
+        assert ("out.jsonl" in capsys.readouterr().err) == is_refused
+    assert outcomes == {0, 1}
+
+
+def test_a_rerun_may_spell_the_model_otherwise_and_retries_failures_after_a_flag_changes(
+    engine, job, tmp_path
+):
+    data = [REQUESTS[3], {"prompt": "a", "top_p": 2}]
+    (good, failed), before = job(data, "--model=m/"), num_run(engine)
+    for model in ("m", "./m", tmp_path / "m"):
+        assert job(data, f"--model={model}", "--logprobs-mode=raw")[0] == good
+    assert (job(data, "--max-model-len=99")[1] != failed, num_run(engine)) == (True, before)
+
+
+def test_a_job_never_writes_into_what_is_not_its_own(job, capsys):
+    def assert_refused(named, *arguments):
+        before = job.output.read_bytes()
+        assert job(*arguments) is None
+        assert (named in capsys.readouterr().err, job.output.read_bytes()) == (True, before)
+
+    job(LINES[0], "--dtype=float32")
+    assert_refused("another input", LINES[1])
+    assert_refused("model", LINES[0], "--model=other/m")
+    assert_refused("sampling flags", LINES[0], "--top-k=3")
+    assert_refused("--dtype float32", LINES[0], "--dtype=bfloat16")
+    assert_refused("--logprobs-mode raw", LINES[0], "--dtype=float32", "--logprobs-mode=processed")
+    assert_refused("no requests", "\n")
+    assert_refused("both", LINES[0], f"--input={job.output}")
+    other_job = Results(job.output)
+    assert_refused("Another job", LINES[0])
+    other_job.close()
+    for contents in (b"my notes", job.output.read_text().encode("utf-16-le")):
+        job.output.write_bytes(contents)
+        assert_refused("not a result", LINES[0])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_named(job, capsys):
+    assert job(LINES[0], "--output=/dev/full") is None
+    assert "/dev/full: No space left on device. Make room" in capsys.readouterr().err
