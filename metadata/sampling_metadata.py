@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec import torch_devices
-from tpu_spec.metadata import device_cache, history, layout, tensors
+from tpu_spec.metadata import device_cache, history, layout, tensor_calls, tensors
 from tpu_spec.metadata.buckets import next_bucket
 from tpu_spec.metadata.input_batch import read_input_batch
 from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
@@ -73,7 +73,8 @@ class TPUSupportedSamplingMetadata:
             padded_num_reqs: the number of rows. By default the next power of two, and at least 8.
             vocab_size: columns of the logits from here on are padding. By default every column counts.
             eos_token_ids: they stop every request without `ignore_eos`.
-            prompt_token_ids: one list per request, for `repetition_penalty`.
+            prompt_token_ids: one list per request. Without it, `repetition_penalty` sees only the output,
+                whereas vLLM and `transformers` penalise the prompt's tokens too.
             output_token_ids: one list per request: what it has generated so far.
             capacities: the room for each request's lists.
             device: a JAX device, a torch device or its name ("xla"), or None for JAX's default.
@@ -90,13 +91,7 @@ class TPUSupportedSamplingMetadata:
         outputs = _per_request("output_token_ids", output_token_ids, len(params))
         for row, (request, prompt, output) in enumerate(zip(params, prompts, outputs, strict=True)):
             try:
-                batch.add(
-                    row,
-                    request,
-                    eos_token_ids=eos_token_ids,
-                    prompt_token_ids=prompt,
-                    output_token_ids=output,
-                )
+                _add(batch, row, request, eos_token_ids, prompt, output)
             except ValueError as error:
                 raise ValueError(f"Request {row}: {error}") from None
         return cls._from_host(batch, tensors.parse_device("device", device))
@@ -145,17 +140,66 @@ class TPUSupportedSamplingMetadata:
         if tensors.is_tensor(token_ids) and token_ids.device.type != "cpu" and token_ids.device != device:
             return self._moved(token_ids.device)._advance_tensors(token_ids)
         token_ids = tensors.to_device("token_ids", token_ids, device)
-        if "int" not in str(token_ids.dtype):
-            raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
         return self._appended(token_ids, torch_devices.runner_for(device))
 
     def _appended(self, token_ids: Any, run: Callable[..., Any] | None) -> Self:
+        arguments = {
+            "packed": self._packed,
+            "tables": self._tables,
+            "token_ids": self._one_row_each(token_ids),
+        }
+        packed, changed = run(history.append_tokens, arguments) if run else history.append_tokens(**arguments)
+        return dataclasses.replace(self, _packed=packed, _tables=self._tables._replace(**changed))
+
+    def replace_row(
+        self,
+        row: int,
+        params: SamplingParams | None,
+        *,
+        eos_token_ids: Sequence[int] = (),
+        prompt_token_ids: Sequence[int] = (),
+        output_token_ids: Sequence[int] = (),
+    ) -> Self:
+        """Returns the metadata with a new request in one row, or for None with padding there.
+
+        The other rows keep their seeds and history, and nothing is read back from the device. The keywords
+        are those of `from_params`, for this one request.
+        """
+        row = parse_integer("row", row, high=self.padded_num_reqs - 1)
+        batch = HostBatch(1, self.vocab_size, self.capacities)
+        if params is not None:
+            _add(batch, 0, params, eos_token_ids, prompt_token_ids, output_token_ids)
+        is_row = np.arange(self.padded_num_reqs)[:, None] == row
+        tables = {name: np.zeros(x.shape, x.dtype) for name, x in batch.shapes.items()} | batch.tables
+        old, new = (self._packed, self._tables), (batch.packed, Tables(**tables))
+        if (device := device_of(self)) is None:
+            packed, tables = _select_rows(is_row, new, old)
+        else:
+            is_row_there, new = jax.tree.map(lambda x: tensors.from_numpy(x, device), (is_row, new))
+            packed, tables = jax.tree.map(lambda a, b: a.where(is_row_there, b), new, old)
+        on_host = None if self._host_packed is None else np.where(is_row, batch.packed, self._host_packed)
+        return dataclasses.replace(self, _packed=packed, _tables=tables, _host_packed=on_host)
+
+    def finished(self, token_ids: Any) -> Any:  # i32[B] or i32[B, n] -> bool[B]
+        """Says which rows have ended, for the metadata that `advance(token_ids)` returned.
+
+        Those are the rows with a stop token among `token_ids`, those that have reached `max_tokens`, and
+        padding. A stop token is not remembered: replace its row, or keep the flag. A failed row
+        shows in `status`.
+        """
+        if (device := tensor_calls.device_among((token_ids, self._packed))) is None:
+            token_ids = as_integers("token_ids", token_ids)
+            return _jitted_finished(self._packed, self._one_row_each(token_ids))
+        token_ids, packed = (tensors.to_device("token_ids", x, device) for x in (token_ids, self._packed))
+        return _finished(packed, self._one_row_each(token_ids))
+
+    def _one_row_each(self, token_ids: Any) -> Any:
         if token_ids.ndim not in (1, 2) or token_ids.shape[0] != self.padded_num_reqs:
             rows = self.padded_num_reqs
             raise ValueError(f"token_ids.shape={tuple(token_ids.shape)} must be ({rows},) or ({rows}, n).")
-        arguments = {"packed": self._packed, "tables": self._tables, "token_ids": token_ids}
-        packed, changed = run(history.append_tokens, arguments) if run else history.append_tokens(**arguments)
-        return dataclasses.replace(self, _packed=packed, _tables=self._tables._replace(**changed))
+        if "int" not in str(token_ids.dtype):
+            raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
+        return token_ids
 
     def copy_(self, other: Self) -> Self:
         """Gives torch metadata the requests and history of `other`, and returns it.
@@ -322,6 +366,32 @@ def as_integers(name: str, values: Any) -> Any:
     if not jnp.issubdtype(values.dtype, jnp.integer):
         raise ValueError(f"{name} must hold integers, not {values.dtype}.")
     return values
+
+
+def _add(
+    batch: HostBatch, row: int, params: SamplingParams, eos: Sequence[int], prompt: Any, output: Any
+) -> None:
+    if isinstance(params, SamplingParams) and (params.n != 1 or params.prompt_logprobs is not None):
+        name = "n" if params.n != 1 else "prompt_logprobs"
+        raise ValueError(
+            f"{name}={getattr(params, name)} needs an Engine. Here a request is one row of logits."
+        )
+    batch.add(row, params, eos_token_ids=eos, prompt_token_ids=prompt, output_token_ids=output)
+
+
+@jax.jit
+def _select_rows(is_new: Any, new: Any, old: Any) -> Any:  # bool[B, 1], [1, n] each, [B, n] each
+    return jax.tree.map(functools.partial(jnp.where, is_new), new, old)
+
+
+def _finished(packed: Any, token_ids: Any) -> Any:
+    """In operators that JAX and torch share."""
+    tokens = token_ids[:, None, None] if token_ids.ndim == 1 else token_ids[:, :, None]
+    has_stopped = ((tokens == packed[:, None, layout.FIRST_STOP_COLUMN :]) & (tokens >= 0)).any(2).any(1)
+    return has_stopped | (packed[:, COLUMN["max_tokens_left"]] == 0) | (packed[:, COLUMN["is_request"]] == 0)
+
+
+_jitted_finished = jax.jit(_finished)
 
 
 def _num_rows(padded_num_reqs: int, num_reqs: int) -> int:

@@ -1,7 +1,8 @@
 """Picks how a call on torch tensors runs, by the type of their device.
 
 Each module below has `call(function, arguments)`, which gives what `function(**arguments)` gives for JAX
-arrays, as tensors. `function` is `sample`, `verify`, `processed_logits`, `gather_drafts` or `append_tokens`.
+arrays, as tensors. On CUDA `function` is `sample`, `verify`, `processed_logits`, `gather_drafts` or
+`append_tokens`, and elsewhere any pure function.
 Every array in `arguments`, the metadata's included, is a tensor on the device, and integers are int32.
 Tensors may be strided, and shapes are not checked yet.
 """
@@ -18,6 +19,8 @@ from typing import Any
 _MODULES = {
     "cpu": "tpu_spec.integrations.torch_cpu",
     "cuda": "tpu_spec.integrations.torch_cuda",
+    "jax": "tpu_spec.integrations.torch_jax",
+    "tpu": "tpu_spec.integrations.torch_tpu",
     "xla": "tpu_spec.integrations.torch_xla",
 }
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
@@ -27,6 +30,11 @@ def runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], An
     if device.type not in _MODULES:
         raise ValueError(f"Tensors on {device} are not supported. Move them to one of {', '.join(_MODULES)}.")
     return importlib.import_module(_MODULES[device.type]).call
+
+
+def jax_runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
+    """Like `runner_for`, for any JAX function. CUDA tensors are then shared with JAX, as CPU tensors are."""
+    return importlib.import_module(_MODULES["cpu"]).call if device.type == "cuda" else runner_for(device)
 
 
 def keep_launch_barrier_off() -> None:
@@ -41,14 +49,15 @@ def keep_launch_barrier_off() -> None:
 
 def leave_tpu_to_torch(device_type: str) -> None:
     """Keeps JAX on the CPU if torch runs this device on a TPU. A chip serves one runtime at a time."""
-    if device_type != "xla" or sys.modules["torch_xla"].runtime.device_type() != "TPU":
+    is_torch_xla = device_type == "xla" and sys.modules["torch_xla"].runtime.device_type() == "TPU"
+    if not is_torch_xla and device_type != "tpu":
         return
     import jax
 
     # On a TPU VM, `import jax` has made this "tpu,cpu".
     if jax.config.values["jax_platforms"] != "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if f"{_LAUNCH_BARRIER}=true" in os.environ.get("LIBTPU_INIT_ARGS", ""):
+    if is_torch_xla and f"{_LAUNCH_BARRIER}=true" in os.environ.get("LIBTPU_INIT_ARGS", ""):
         warnings.warn(
             f"LIBTPU_INIT_ARGS has {_LAUNCH_BARRIER}=true, with which torch_xla can hang."
             " `import jax` sets it: import torch_xla or tpu_spec first.",

@@ -11,7 +11,7 @@ from tpu_spec.metadata import tensors
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     def share(leaf: Any) -> Any:
-        return tensors.to_jax("A tensor", leaf) if tensors.is_tensor(leaf) else leaf
+        return tensors.shared_with_jax(leaf) if tensors.is_tensor(leaf) else leaf
 
     results = function(**jax.tree.map(share, arguments))
     # The caller may overwrite the inputs as soon as this returns.

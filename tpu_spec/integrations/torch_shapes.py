@@ -40,7 +40,7 @@ class ShapedCall(NamedTuple):
         ]
 
     def apply(self, *arrays: jax.Array, **replaced: Any) -> Any:
-        """Calls the function with JAX arrays in the tensors' places. `replaced` overrides arguments it has."""
+        """Calls the function on JAX arrays in the tensors' places. `replaced` overrides its arguments."""
         supply = iter(arrays)
         leaves = [next(supply) if isinstance(leaf, _TensorShape) else leaf for leaf in self.leaves]
         arguments = self.structure.unflatten(leaves)

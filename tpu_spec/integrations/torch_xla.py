@@ -1,6 +1,6 @@
 """Adds a JAX function to torch_xla's lazy graph, as one node. JAX only lowers it, and runs nothing."""
 
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,8 @@ from tpu_spec.integrations.torch_shapes import ShapedCall
 
 # These back ends call Python while they run, which torch_xla's graph cannot do.
 _HOST_CALLING_IMPLEMENTATIONS = ("reference", "triton")
+# A function's computations go with it, since one that closes over a drafter keeps its weights on the device.
+_lowered: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -20,7 +22,10 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if "implementation" in arguments:
         arguments = arguments | {"implementation": _back_end(arguments["implementation"], platform)}
     shaped, inputs = ShapedCall.of(function, arguments)
-    computation, result_structure = _lower(shaped, platform)
+    lowered, key = _lowered.setdefault(function, {}), (shaped.structure, shaped.leaves, platform)
+    if key not in lowered:
+        lowered[key] = _lower(shaped, platform)
+    computation, result_structure = lowered[key]
     results = torch_xla._XLAC._xla_user_computation(f"xla::tpu_spec_{function.__name__}", inputs, computation)
     return jax.tree.unflatten(result_structure, results)
 
@@ -34,7 +39,6 @@ def _back_end(implementation: str | None, platform: str) -> str:
     return "xla" if implementation is None else implementation
 
 
-@functools.lru_cache(maxsize=1024)
 def _lower(shaped: ShapedCall, platform: str) -> tuple[Any, Any]:
     """Returns the call as an XLA computation of its tensors, and its result's tree."""
     torch_devices.leave_tpu_to_torch("xla")
