@@ -1,5 +1,6 @@
-"""Times a plain step and a fused EAGLE-3 step at Llama-3.1-8B's shapes, against one read of the weights.
+"""Times a plain step and a fused step of an 8B model, against one read of the weights.
 
+EAGLE-3 runs at Llama-3.1-8B's shapes, and DSpark at Qwen3-8B's.
 The weights are random, so drafts are all but never accepted and every step does its full work.
 """
 
@@ -16,10 +17,12 @@ import numpy as np
 
 from tpu_spec import EagleSpeculator, Engine, SamplingParams
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.head_checkpoint import draft_index
+from tpu_spec.models.dflash_checkpoint import read_dflash
+from tpu_spec.models.head_checkpoint import HeadTarget, draft_index
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
+from tpu_spec.proposers import DFlashSpeculator
 from tpu_spec.training.new_head import head_config_for, initial_weights
 
 LLAMA_8B = {
@@ -32,11 +35,24 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131_072,
 }
+QWEN3_8B = LLAMA_8B | {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 40_960,
+}
+# DeepSpec's recipe: five layers, the whole vocabulary, and an embedding and an LM head of its own.
+DSPARK = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "block_size": 7, "mask_token_id": 0}
 DRAFT_VOCAB_SIZE, PROMPT_TOKENS, TIMED_STEPS = 32_000, 512, 128
 
 
 def random_weights(config: LlamaConfig, platform: str) -> LlamaWeights:
-    shapes, structure = jax.tree.flatten(read_llama(WeightReader(None, jnp.bfloat16, platform), config))
+    return _filled(read_llama(WeightReader(None, jnp.bfloat16, platform), config))
+
+
+def _filled(weights: Any, first_seed: int = 0) -> Any:
+    shapes, structure = jax.tree.flatten(weights)
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
     def draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -46,7 +62,7 @@ def random_weights(config: LlamaConfig, platform: str) -> LlamaWeights:
             else 0.02 * jax.random.normal(jax.random.key(seed), shape, dtype)
         )
 
-    return structure.unflatten(draw(seed, x.shape, x.dtype) for seed, x in enumerate(shapes))
+    return structure.unflatten(draw(seed, x.shape, x.dtype) for seed, x in enumerate(shapes, first_seed))
 
 
 def random_head(config: LlamaConfig, target: LlamaWeights, platform: str) -> EagleSpeculator:
@@ -62,6 +78,15 @@ def random_head(config: LlamaConfig, target: LlamaWeights, platform: str) -> Eag
         ),
     )
     return EagleSpeculator(head_config, weights, platform=platform)
+
+
+def random_dspark(settings: dict[str, Any], target: LlamaWeights, platform: str) -> DFlashSpeculator:
+    config, shapes = read_dflash(
+        WeightReader(None, jnp.bfloat16, platform),
+        settings | DSPARK,
+        HeadTarget(target.embedding, target.lm_head, settings["vocab_size"], len(target.blocks)),
+    )
+    return DFlashSpeculator(config, _filled(shapes, first_seed=10_000), platform=platform)
 
 
 def median_seconds(run: Callable[[], Any]) -> float:
@@ -98,9 +123,13 @@ def step_seconds(engine: Engine, batch: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-size", nargs="+", type=int, default=[1, 8])
-    arguments, platform, config = parser.parse_args(), jax.default_backend(), LlamaConfig.from_dict(LLAMA_8B)
+    parser.add_argument("--draft", choices=["eagle3", "dspark"], default="eagle3")
+    arguments, platform = parser.parse_args(), jax.default_backend()
+    is_dspark = arguments.draft == "dspark"
+    config = LlamaConfig.from_dict(QWEN3_8B if is_dspark else LLAMA_8B)
     weights = random_weights(config, platform)
-    head = random_head(config, weights, platform)
+    head = random_dspark(QWEN3_8B, weights, platform) if is_dspark else random_head(config, weights, platform)
+    name, width = ("DSpark", 7) if is_dspark else ("EAGLE-3", 3)
     one_read = read_seconds(sum(x.nbytes for x in jax.tree.leaves((weights.blocks, weights.lm_head))))
     print(
         f"{jax.devices()[0].device_kind}: one read of the weights takes {one_read * 1e3:.2f} ms", flush=True
@@ -115,11 +144,9 @@ def main() -> None:
         plain = step_seconds(Engine(build_llama(config, weights, platform=platform), **options), batch)
         print(f"batch {batch}: plain step {plain * 1e3:.2f} ms, {plain / one_read:.2f}x one read", flush=True)
         target = build_llama(config, weights, platform=platform, aux_layers=head.aux_layers)
-        fused = step_seconds(Engine(target, proposer=head, num_speculative_tokens=3, **options), batch)
-        print(
-            f"batch {batch}: EAGLE-3 step, K = 3, {fused * 1e3:.2f} ms, {fused / plain:.2f}x a plain step",
-            flush=True,
-        )
+        fused = step_seconds(Engine(target, proposer=head, num_speculative_tokens=width, **options), batch)
+        cost = f"{fused * 1e3:.2f} ms, {fused / plain:.2f}x a plain step"
+        print(f"batch {batch}: {name} step, K = {width}, {cost}", flush=True)
 
 
 if __name__ == "__main__":

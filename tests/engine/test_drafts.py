@@ -302,7 +302,7 @@ def test_one_set_of_weights_follows_its_flag_either_way(tmp_path, target, flag):
     ("changes", "removed", "named"),
     [
         ({"parallel_drafting": True}, [], "parallel_drafting"),
-        ({"eagle_config": {"use_last_layernorm": True}}, [], "use_last_layernorm"),
+        ({"eagle_config": {"use_last_layernorm": False}}, [], "use_last_layernorm"),
         ({"speculators_model_type": "medusa"}, [], "medusa"),
         ({"vocab_size": 301}, [], "vocab_size"),
         ({"target_hidden_size": 64}, [], "target_hidden_size"),

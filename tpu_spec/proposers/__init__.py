@@ -1,5 +1,6 @@
 """Proposers guess the next tokens, for the target to verify. Subclass either kind to add your own."""
 
+from tpu_spec.proposers.dflash import DFlashSpeculator
 from tpu_spec.proposers.draft_model import DraftModelProposer
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.eagle import EagleSpeculator
@@ -10,6 +11,7 @@ from tpu_spec.proposers.suffix import SuffixProposer
 
 __all__ = [
     "CachelessProposer",
+    "DFlashSpeculator",
     "DraftModelProposer",
     "DraftSampler",
     "Drafts",

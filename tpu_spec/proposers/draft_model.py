@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import Model, PagedBatch
-from tpu_spec.models.parallel import gathered
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 
@@ -35,7 +34,7 @@ class DraftModelProposer(Proposer):
             )
             output, cache = model.forward(params, cache, token_ids, batch)
             last = output.hidden[jnp.arange(len(counts)), jnp.maximum(counts - 1, 0)]
-            logits = gathered(model.logits(params, last), model.mesh)
+            logits = model.logits(params, last)
             return _fit_vocabulary(logits[:, : model.vocab_size], sampler), cache
 
         token_ids = jnp.concatenate([step.input_ids[:, :1], step.next_ids], axis=1)

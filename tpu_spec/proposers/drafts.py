@@ -10,6 +10,7 @@ from jax import lax
 
 from tpu_spec.api import draw_draft
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.models import parallel
 
 State = TypeVar("State")
 
@@ -28,7 +29,13 @@ class DraftSampler:
     num_speculative_tokens: int
     method: str = "coupled"
     implementation: str | None = None
-    mesh: jax.sharding.Mesh | None = None  # each of its chips makes the same draw, from whole rows
+    mesh: jax.sharding.Mesh | None = None  # each of its chips takes a share of the vocabulary
+
+    def no_drafts(self, vocab_size: int) -> Drafts:
+        """Returns what `roll_out` does when no request has room for a draft."""
+        shape = (len(self.positions), self.num_speculative_tokens)
+        logits = None if self.method == "coupled" else jnp.zeros((*shape, vocab_size), jnp.float32)
+        return Drafts(jnp.full(shape, -1, jnp.int32), logits)
 
     def roll_out(
         self,
@@ -42,13 +49,8 @@ class DraftSampler:
         `extend(state, token_ids [B], i)` feeds draft i to the drafter and returns the next logits and state.
         A token id of -1 marks a request that needs no further draft. The last draft is never fed.
         """
-        (num_reqs, vocab_size), width = logits.shape, self.num_speculative_tokens
+        width, drafts = self.num_speculative_tokens, self.no_drafts(logits.shape[1])
         num_drafts = jnp.minimum(num_drafts, width)
-        drafts = Drafts(
-            jnp.full((num_reqs, width), -1, jnp.int32),
-            None if self.method == "coupled" else jnp.zeros((num_reqs, width, vocab_size), jnp.float32),
-        )
-
         if width == 0:
             return drafts, state
 
@@ -81,6 +83,7 @@ class DraftSampler:
             keeps_logits=drafts.logits is not None,
             implementation=self.implementation,
             mesh=self.mesh,
+            vocab_axis=parallel.axes_of(self.mesh),
         )
         if drafts.logits is not None:
             drafts = drafts._replace(logits=drafts.logits.at[:, index].set(drawn_from))

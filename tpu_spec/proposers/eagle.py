@@ -7,13 +7,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.models import checkpoint, head_checkpoint
+from tpu_spec.models import head_checkpoint
+from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.head import HeadConfig, HeadWeights, first_state, head_logits, run_head
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import Linear, attention_for
-from tpu_spec.models.weights import WeightReader
+from tpu_spec.models.layers import attention_for
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
+from tpu_spec.proposers.pretrained import open_draft
 
 
 class EagleSpeculator(Proposer):
@@ -64,26 +65,22 @@ class EagleSpeculator(Proposer):
         """
         if method not in (None, "eagle", "eagle3", "mtp"):
             raise ValueError(f"{method=} must be None, 'eagle', 'eagle3' or 'mtp'.")
-        folder, platform = checkpoint.find_folder(name, with_weights=True), jax.default_backend()
-        settings = checkpoint.read_json(folder / "config.json") | dict(config or {})
-        dtype = dtype or (embedding if lm_head is None else lm_head).dtype
+        reader, settings, target = open_draft(name, embedding, lm_head, num_target_layers, dtype, config)
+        if is_dflash(settings):
+            raise ValueError(f"{os.fspath(name)!r} is a block drafter. Load it with DFlashSpeculator.")
         read = head_checkpoint.read_mtp if method == "mtp" else head_checkpoint.read_eagle
-        head_config, weights = read(
-            WeightReader(checkpoint.Tensors(folder), dtype, platform),
-            settings,
-            head_checkpoint.HeadTarget(
-                embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers
-            ),
-        )
+        head_config, weights = read(reader, settings, target)
         if method not in (None, head_config.method):
             raise ValueError(f"{method=}, but {os.fspath(name)!r} is an {head_config.method} head.")
-        return cls(head_config, weights, platform=platform)
+        return cls(head_config, weights, platform=reader.platform, mesh=reader.mesh)
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
 
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         config = self._config
+        # Only a reduced vocabulary's logits are gathered, to be put in the target's order.
+        mesh = None if params.draft_index is None else self._mesh
         # The first pass redoes the target's rows from its true states, in its padded shape. What it writes
         # for rejected positions is overwritten before anything reads it.
         state = first_state(config, params, step.last_hidden, step.aux_hidden)
@@ -105,9 +102,9 @@ class EagleSpeculator(Proposer):
             output, state, cache = run_head(
                 config, params, self._attention, carry[1], draft[:, None], carry[0], batch
             )
-            return head_logits(config, params, output[:, 0], self._mesh), (state, cache)
+            return head_logits(config, params, output[:, 0], mesh), (state, cache)
 
-        logits = head_logits(config, params, output[last], self._mesh)
+        logits = head_logits(config, params, output[last], mesh)
         drafts, (_, cache) = sampler.roll_out(
             logits, (state[last][:, None], cache), extend, step.room_for_drafts
         )

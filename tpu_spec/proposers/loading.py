@@ -5,13 +5,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tpu_spec.models import checkpoint, head_checkpoint
+from tpu_spec.models import checkpoint, dflash_checkpoint, head_checkpoint
 from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.head_outline import outline_from_config
 from tpu_spec.models.llama import build_llama
+from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.tokenizer import Tokenizer, find_tokenizer
 from tpu_spec.models.weights import WeightReader, read_llama
+from tpu_spec.proposers.dflash import DFlashSpeculator
 from tpu_spec.proposers.draft_model import DraftModelProposer
 from tpu_spec.proposers.eagle import EagleSpeculator
 from tpu_spec.proposers.hybrid import HybridProposer
@@ -89,7 +92,7 @@ def _plan_checkpoint(
     folder = checkpoint.find_folder(name, with_weights=False)
     if misplaced := [key for key in _SUFFIX_SETTINGS if key in overrides]:
         raise ValueError(f"draft_config has {misplaced[0]}, which applies only to the draft 'suffix'.")
-    settings = checkpoint.read_json(folder / "config.json") | dict(overrides)
+    settings = with_overrides(checkpoint.read_json(folder / "config.json"), overrides)
     if (
         draft != "mtp"
         and tokenizer
@@ -100,13 +103,20 @@ def _plan_checkpoint(
             f"The draft {os.fspath(draft)!r} has another tokenizer than the model."
             " Use one of the same family, or 'ngram'."
         )
-    tensors = (
-        checkpoint.Tensors(checkpoint.find_folder(name, with_weights=True))
-        if with_weights
-        else outline_from_config(folder, settings)
-    )
+    is_block_drafter = draft != "mtp" and is_dflash(settings)
+    if is_block_drafter:
+        dflash_checkpoint.check_supported(folder, settings)
+    tensors: checkpoint.Tensors | None = None
+    if with_weights:
+        tensors = checkpoint.Tensors(checkpoint.find_folder(name, with_weights=True))
+    elif checkpoint.has_weights(folder) or not is_block_drafter:
+        tensors = outline_from_config(folder, settings)
     reader = dataclasses.replace(blank, tensors=tensors)
     where: dict[str, Any] = {"platform": blank.platform, "mesh": blank.mesh}
+    if is_block_drafter:
+        return lambda target: DFlashSpeculator(
+            *dflash_checkpoint.read_dflash(reader, settings, target), **where
+        )
     if draft == "mtp" or head_checkpoint.is_head(tensors):
         read = head_checkpoint.read_mtp if draft == "mtp" else head_checkpoint.read_eagle
         return lambda target: EagleSpeculator(*read(reader, settings, target), **where)

@@ -1,0 +1,34 @@
+"""Opens a drafter's checkpoint for a caller who has their own target."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from tpu_spec.models import checkpoint, dflash_checkpoint
+from tpu_spec.models.dflash_config import is_dflash
+from tpu_spec.models.head_checkpoint import HeadTarget
+from tpu_spec.models.layers import Linear
+from tpu_spec.models.settings import with_overrides
+from tpu_spec.models.weights import WeightReader
+
+
+def open_draft(
+    name: str | os.PathLike[str],
+    embedding: jax.Array,  # [V, Ht]
+    lm_head: jax.Array | None,  # [Ht, V]
+    num_target_layers: int,
+    dtype: Any,
+    config: Mapping[str, Any] | None,
+) -> tuple[WeightReader, dict[str, Any], HeadTarget]:
+    """Returns the arguments of `read_eagle`, `read_mtp` or `read_dflash`."""
+    folder = checkpoint.find_folder(name, with_weights=True)
+    settings = with_overrides(checkpoint.read_json(folder / "config.json"), config)
+    if is_dflash(settings):
+        dflash_checkpoint.check_supported(folder, settings)
+    dtype = dtype or (embedding if lm_head is None else lm_head).dtype
+    target = HeadTarget(
+        embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers
+    )
+    return WeightReader(checkpoint.Tensors(folder), dtype, jax.default_backend()), settings, target
