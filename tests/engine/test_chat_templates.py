@@ -75,7 +75,23 @@ def test_files_take_precedence_as_in_transformers(tmp_path, config):
     (tmp_path / "chat_template.jinja").write_bytes(b"a\r\n{{ eos_token }}\r\n")
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("b {{ tools | length }}")
-    assert_same(tmp_path, OPTIONS)
+    chosen = [{"chat_template": "default", "tools": TOOLS}, {"chat_template": EACH + "{{ chat_template }}"}]
+    assert_same(tmp_path, OPTIONS + chosen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_tokens_that_only_the_config_adds_or_makes_special_count(tmp_path, is_listed):
+    size = Tokenizer(tiny_tokenizers.byte_level(tmp_path)).backend.get_vocab_size()
+    added = {size: {"content": "<new>", "special": True, "rstrip": True}, size + 1: {"content": "<word>"}}
+    added |= {size - 1: {"content": "<think>", "special": True}} if is_listed else {}
+    config = {"added_tokens_decoder": added, "eos_token": "<think>", "additional_special_tokens": ["ab"]}
+    tokenizer = Tokenizer(tiny_tokenizers.byte_level(tmp_path, **config))
+    reference = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    token_ids = reference.encode(text := "a<new> b<word><think>cab")
+    assert tokenizer.encode(text) == token_ids
+    assert tokenizer.decode(token_ids) == reference.decode(token_ids, skip_special_tokens=True)
+    assert tokenizer.decode(token_ids) == ("ab<word>c" if is_listed else "ab<word><think>c")
 
 
 def test_message_objects_are_read_as_their_fields(tmp_path):
@@ -97,6 +113,8 @@ def test_message_objects_are_read_as_their_fields(tmp_path):
         ("a", {"chat_template_kwargs": [1]}, "chat_template_kwargs"),
         ("a", {"continue_final_message": True}, "continue_final_message"),
         ("a", {"continue_final_message": True, "add_generation_prompt": True}, "both"),
+        ("a", {"chat_template": "rag"}, "no rag chat template"),
+        ("a", {"chat_template": "{% if %}"}, "of the request"),
         ([{"name": "rag", "template": "a"}], {}, "no default chat template"),
     ],
 )

@@ -28,7 +28,9 @@ _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True,),
     "use_beam_search": (False,),
 }
-_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
+_TEMPLATE_FIELDS = (
+    "add_generation_prompt", "chat_template", "continue_final_message", "documents", "reasoning_effort",
+)  # fmt: skip
 _SCHEMA_FIELDS = ("json_schema", "response_format", "guided_json", "structured_outputs")
 OPENAI_FIELDS = (
     *_BATCH_FIELDS, *_INERT_FIELDS, *_FIXED_FIELDS, *_TEMPLATE_FIELDS, *_SCHEMA_FIELDS[1:], "extra_body",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,7 +32,6 @@ class ChatTemplates:
         self._sources = {name: read_text(path) for name, path in files.items()} or _sources_in(
             tokenizer_config.get("chat_template"), folder / "tokenizer_config.json"
         )
-        self._compiled: dict[str, jinja2.Template] = {}
 
     @property
     def has_default(self) -> bool:
@@ -44,13 +44,15 @@ class ChatTemplates:
         opens_turn = options.flag("add_generation_prompt", not continues)
         if opens_turn and continues:
             raise ValueError("add_generation_prompt and continue_final_message cannot both be true.")
-        variables.pop("continue_final_message", None)
+        chosen = options.checked("chat_template", None, "a text", lambda x: isinstance(x, str))
+        for name in ("continue_final_message", "chat_template"):
+            variables.pop(name, None)
         for name in ("tools", "documents"):
             if variables[name] is not None and not _is_list_of_objects(variables[name]):
                 raise ValueError(f"{name} must be a list of JSON objects.")
         if "messages" in variables:
             raise ValueError("chat_template_kwargs must not replace messages.")
-        template = self._template(has_tools=variables["tools"] is not None)
+        template = self._template(chosen, has_tools=variables["tools"] is not None)
         if continues:
             _mark_end(chat[-1])
         try:
@@ -60,16 +62,18 @@ class ChatTemplates:
             raise ValueError(f"The chat template refused these messages: {kind}{error}") from None
         return _up_to_mark(text) if continues else text
 
-    def _template(self, *, has_tools: bool) -> jinja2.Template:
-        name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
-        if name not in self._sources:
-            raise ValueError(f"{self._folder} has no {'default ' * bool(self._sources)}chat template.")
-        if name not in self._compiled:
-            try:
-                self._compiled[name] = _environment().from_string(self._sources[name])
-            except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-                raise ValueError(f"The chat template in {self._folder} could not be read: {error}") from None
-        return self._compiled[name]
+    def _template(self, chosen: str | None, *, has_tools: bool) -> jinja2.Template:
+        name = chosen or ("tool_use" if has_tools and "tool_use" in self._sources else "default")
+        is_own = name in self._sources
+        if not is_own and "{" not in name:
+            raise ValueError(
+                f"{self._folder} has no {f'{name} ' * bool(self._sources or chosen)}chat template."
+            )
+        try:
+            return _compiled(self._sources.get(name, name))
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            place = f"in {self._folder}" if is_own else "of the request"
+            raise ValueError(f"The chat template {place} could not be read: {error}") from None
 
 
 def _sources_in(value: Any, path: Path) -> dict[str, str]:
@@ -143,7 +147,8 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
 
 
-def _environment() -> jinja2.Environment:
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str) -> jinja2.Template:
     """Templates come with downloads, so they run sandboxed."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -151,7 +156,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
-    return environment
+    return environment.from_string(source)
 
 
 def _to_json(

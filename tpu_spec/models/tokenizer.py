@@ -12,6 +12,8 @@ from tpu_spec.models.chat_template import ChatTemplates
 from tpu_spec.models.checkpoint import read_json, read_text
 from tpu_spec.models.settings import Settings, is_integer
 
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 class Tokenizer:
     """Turns text and chats into token ids, and back, from the files in a checkpoint's folder."""
@@ -27,14 +29,10 @@ class Tokenizer:
         config = read_json(folder / "tokenizer_config.json", required=False)
         legacy = read_json(folder / "special_tokens_map.json", required=False)
         # As in `transformers`, the older file takes precedence only beside a config of the older kind.
-        self._named_tokens = _named_tokens(
-            legacy | config if "added_tokens_decoder" in config else config | legacy
-        )
+        tokens = legacy | config if "added_tokens_decoder" in config else config | legacy
+        self._named_tokens = _named_tokens(tokens)
         self._templates = ChatTemplates(folder, config)
-        # A named token is never split, even if tokenizer.json has it only as an ordinary piece.
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        plain = {*self._named_tokens.values()} - added
-        self._backend.add_special_tokens(sorted(x for x in plain if self._backend.token_to_id(x) is not None))
+        _add_tokens(self._backend, Settings(tokens, str(folder / "tokenizer_config.json")))
 
     def encode(self, text: str, *, max_model_len: int | None = None) -> list[int]:
         """Returns the ids of plain text, with the start token if the model has one.
@@ -60,7 +58,8 @@ class Tokenizer:
             tools: JSON schemas of the functions that the model may call.
             chat_template_kwargs: the template's variables, such as `enable_thinking` or `documents`. With
                 `continue_final_message` the prompt breaks off inside the last message, and with
-                `add_generation_prompt` false it ends after that message.
+                `add_generation_prompt` false it ends after that message. `chat_template` is the name of
+                one of the checkpoint's templates, or a template's text.
             **variables: the same, as keywords.
         """
         if not isinstance(chat_template_kwargs, Mapping | None):
@@ -134,8 +133,31 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     tokens = {name: value for name, value in config.items() if name.endswith("_token")}
     if isinstance(extra := config.get("extra_special_tokens"), dict):
         tokens |= extra
-    contents = {name: x.get("content") if isinstance(x, dict) else x for name, x in tokens.items()}
-    return {name: x.encode(errors="replace").decode() for name, x in contents.items() if isinstance(x, str)}
+    return {name: text for name, token in tokens.items() if (text := _content(token)) is not None}
+
+
+def _content(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text.encode(errors="replace").decode() if isinstance(text, str) else None
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: Settings) -> None:
+    """A fine-tuned model may have its new tokens, or which of them are special, only in the config."""
+    listed = config.nested("added_tokens_decoder")
+    tokens = []
+    for token_id in sorted(listed.values, key=lambda digits: (len(digits), digits)):
+        entry = listed.nested(token_id)
+        if text := _content(entry.values):
+            flags = {name: entry.flag(name) for name in _TOKEN_FLAGS if name in entry.values}
+            tokens.append(tokenizers.AddedToken(text, **flags))
+    backend.add_tokens(tokens)
+
+    # A named token is never split, even if tokenizer.json has it only as an ordinary piece.
+    named = {*_named_tokens(config.values).values()}
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    named.update(filter(None, map(_content, extra if isinstance(extra, list) else ())))
+    plain = named - {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens(sorted(text for text in plain if backend.token_to_id(text) is not None))
 
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
