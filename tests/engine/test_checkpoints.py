@@ -74,6 +74,7 @@ def assert_same(first, second):
         ({"num_hidden_layers": 3}, "model.layers.2"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"eos_token_id": "2"}, "config.json has eos_token_id"),
+        ({"rope_theta": None}, "config.json has rope_theta"),
         ({"rope_theta": "500"}, "config.json has rope_theta"),
         ({"rope_theta": float("nan")}, "config.json has rope_theta"),
         ({"max_position_embeddings": "2048"}, "config.json has max_position_embeddings"),
@@ -271,7 +272,10 @@ def test_fuzzed_heads_and_tokenizer_files_give_a_result_or_one_line(tmp_path, ta
         with fuzzing.one_line_errors(outcomes):
             read_head(fuzzing.mutated(rng, rng.choice([config, tiny.in_speculators_format(config)])), tensors)
     shutil.copytree(target, tmp_path, dirs_exist_ok=True)
-    settings = checkpoint.read_json(target / "tokenizer_config.json") | {"extra_special_tokens": {"a": "b"}}
+    settings = checkpoint.read_json(target / "tokenizer_config.json") | {
+        "extra_special_tokens": {"a": "b"},
+        "added_tokens_decoder": {"259": {"content": "<new>", "special": True}},
+    }
     files = {
         "tokenizer_config.json": settings | {"chat_template": [{"name": "default", "template": "{{ a }}"}]},
         "special_tokens_map.json": settings,

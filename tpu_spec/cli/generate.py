@@ -100,7 +100,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
         raise ValueError(f"--{flag} shows only in the output of --json. Add that flag.")
     if arguments.output:
         raise ValueError("--output takes the results of --input. For one prompt, redirect standard output.")
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    text = sys.stdin.read().removeprefix("\ufeff") if arguments.prompt == "-" else arguments.prompt
     check_same_on_every_host("The prompt or a sampling flag", repr((text, fields)))
     engine = _load(arguments.model, {"max_num_seqs": 1 if fields.get("n", 1) == 1 else 8} | options)
     prompt, params, grammar = read_request(fields | {"prompt": text}, {}, engine)

@@ -27,7 +27,8 @@ class Line(NamedTuple):
             # Joining files leaves their byte-order marks in the middle.
             record = json.loads(self.text.lstrip("\ufeff").rstrip(), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
-            raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}).") from None
+            remedy = "Each line must hold one whole object, with no array around the lines."
+            raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}). {remedy}") from None
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
         if _depth(record) > _MAX_DEPTH:

@@ -38,6 +38,8 @@ class Rope:
         if options.get(kind_key) is None and options.get("factor", 1) != 1:
             options.refuse("factor", "needs a rope_type")
         theta = options.number("rope_theta", settings.number("rope_theta", 10_000, above=1), above=1)
+        if options.get("rope_theta") is None and settings.values.get("rope_theta", theta) is None:
+            settings.refuse("rope_theta", "must be a number")  # a wrong guess would show only in the text
         if parameters.number("rope_theta", theta) != theta:
             parameters.refuse("rope_theta", "rope_scaling would hide. Move that into rope_parameters")
 
