@@ -5,6 +5,7 @@ import functools
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -260,6 +261,8 @@ def test_stop_strings_cut_text_and_tokens_and_are_never_streamed(plain, speculat
         ("\ud800", GREEDY, "Unicode"),
         ([5], SamplingParams(logit_bias={tiny.VOCAB: 1}), "logit_bias"),
         ([5], SamplingParams(logprobs=33), "logprobs"),
+        ([5], SamplingParams(prompt_logprobs=33), "prompt_logprobs"),
+        (np.array(5), GREEDY, "prompt"),
         ([5], {"temperature": 0}, "SamplingParams"),
     ],
 )
@@ -275,6 +278,9 @@ def test_a_request_that_cannot_be_served_is_refused_before_anything_runs(plain, 
         {"implementation": "cuda"},
         {"dtype": "int8"},
         {"max_num_seqs": 0},
+        {"num_speculative_tokens": "best"},
+        {"enable_prefix_caching": "no"},
+        {"seed": 1.5},
         {"capacities": {}},
         {"draft_config": {"a": 1}},
     ],
@@ -282,6 +288,25 @@ def test_a_request_that_cannot_be_served_is_refused_before_anything_runs(plain, 
 def test_a_bad_option_is_named(target, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Engine.from_pretrained(target, **option)
+
+
+def test_prompts_may_be_arrays_and_other_things_are_refused(plain):
+    expected = plain.generate([[5, 6]], GREEDY)
+    for prompts in (
+        jnp.array([5, 6]),
+        np.array([[5, 6]]),
+        [jnp.array([5, 6])],
+        [*jnp.array([5, 6])],
+        iter([[5, 6]]),
+    ):
+        assert plain.generate(prompts, GREEDY) == expected
+    for prompts in ({"prompt": "a"}, [{"role": "user"}], None, 5, b"ab", {"a", "b"}, jnp.array([1.5])):
+        with pytest.raises(ValueError, match="prompt"):
+            plain.generate(prompts, GREEDY)
+    with pytest.raises(ValueError, match="extra_inputs"):
+        plain.add_request(0, [5], extra_inputs=np.zeros(3))
+    with pytest.raises(ValueError, match="grammar"):
+        plain.add_request(0, [5], grammar={"type": "object"})
 
 
 def test_capacities_can_be_raised(target):

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
@@ -80,53 +79,6 @@ def test_the_sampler_alone_is_cached_as_a_server_calls_it(tmp_path, capsys):
         )
         meta.advance(result.token_ids)
     assert (token_ids.tolist(), counts) == (list(range(8)), {"hits": 4, "misses": 0})
-
-
-def misses_of_a_start(folder, factor=2):
-    def tpu_spec_example(x):
-        return x * factor
-
-    with compile_cache.using(folder), count_misses() as counts:
-        assert jax.jit(tpu_spec_example)(np.int32(3)).item() == 3 * factor
-    assert jax.config.jax_compilation_cache_dir is None
-    return counts["misses"]
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("damage", ["cut short", "emptied", "another program", "killed while writing"])
-def test_a_damaged_entry_costs_one_compile_and_a_warning(tmp_path, damage):
-    assert [misses_of_a_start(tmp_path / "cache") for _ in range(2)] == [1, 0]
-    (entry,) = tmp_path.glob("cache/*-cache")
-    if damage == "another program":  # JAX alone would load this one, and give a wrong result
-        misses_of_a_start(tmp_path / "other", factor=5)
-        entry.write_bytes(next(tmp_path.glob("other/*-cache")).read_bytes())
-    else:
-        entry.write_bytes(entry.read_bytes()[: 0 if damage == "emptied" else -9])
-    if damage == "killed while writing":
-        next(tmp_path.glob("cache/*.sha256")).unlink()
-    with pytest.warns(UserWarning, match="damaged"):
-        assert misses_of_a_start(tmp_path / "cache") == 1
-    assert misses_of_a_start(tmp_path / "cache") == 0
-
-
-def test_a_stale_or_unwritable_cache_costs_a_compile_and_a_warning(tmp_path, monkeypatch):
-    misses_of_a_start(tmp_path)
-    (entry,) = tmp_path.glob("*-cache")
-    with pytest.warns(UserWarning, match="another model, options or version"):
-        assert misses_of_a_start(tmp_path, factor=3) == 1
-    with pytest.warns(UserWarning, match="cannot be written"):
-        assert misses_of_a_start(entry / "under a file") == 1
-
-    def refuse(**_):  # permissions would not stop root
-        raise PermissionError(13, "Permission denied")
-
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
-    with pytest.warns(UserWarning, match="cannot be written"):
-        assert [misses_of_a_start(tmp_path, factor) for factor in (2, 7, 7)] == [0, 1, 1]
-    entry.write_bytes(b"")
-    with pytest.warns(UserWarning, match="is not used.*damaged|cannot be written") as caught:
-        assert misses_of_a_start(tmp_path) == 1
-    assert len(caught) == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

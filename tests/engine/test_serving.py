@@ -1,12 +1,14 @@
-"""Requests that join and leave, too few KV blocks, and the batch job. One compiled engine serves them all."""
+"""Requests that join and leave, too few KV blocks, and interrupts. One compiled engine serves most."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import json
 import os
 import queue
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -15,14 +17,13 @@ import threading
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.engine import tiny
 from tests.engine.processes import environment
+from tests.engine.twins import twin_of
 from tests.sampler.harness import random_request
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.cli import json_lines
-from tpu_spec.cli.job_results import Results
-from tpu_spec.cli.main import main
 from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.runner import Runner
 
@@ -33,6 +34,7 @@ OPTIONS = {
     "min_batch_bucket": 4,
     "max_model_len": 64,
     "prefill_chunk_size": 8,
+    "max_prefill_seqs": 2,
     "block_size": 4,
     "num_blocks": 24,
     "num_steps": 2,
@@ -51,6 +53,11 @@ def engine(target, drafter):
     return engine
 
 
+@pytest.fixture(scope="module")
+def block_engine(target, head):
+    return Engine.from_pretrained(target, draft=head, method="block", **OPTIONS | {"max_prefill_seqs": 1})
+
+
 def drain(engine):
     outputs = {}
     while engine.has_unfinished_requests():
@@ -64,10 +71,13 @@ def essence(output):
 
 
 def mixed_request(rng):
-    prompt = rng.integers(3, 12, rng.integers(1, 24)).tolist()
-    params = random_request(rng, tiny.VOCAB, max_tokens=rng.integers(8, 32))
+    """Many prompts begin alike, so that they share blocks."""
+    prompt = [*[5, 6, 7] * rng.integers(0, 5), *rng.integers(3, 12, rng.integers(1, 12)).tolist()]
     params = dataclasses.replace(
-        params, stop=["a"] if rng.random() < 0.2 else None, seed=None if rng.random() < 0.1 else params.seed
+        params := random_request(rng, tiny.VOCAB, max_tokens=rng.integers(8, 32)),
+        stop=["a"] if rng.random() < 0.2 else None,
+        seed=None if rng.random() < 0.1 else params.seed,
+        n=3 if rng.random() < 0.1 else 1,
     )
     embeds = rng.normal(size=(len(prompt), tiny.WIDTH)) * rng.choice([1, np.nan])
     return prompt, params, {"prompt_embeds": embeds} if rng.random() < 0.1 else None
@@ -82,8 +92,9 @@ def memory_in_use():
 def test_a_soak_with_aborts_nans_and_too_few_blocks(engine):
     rng = np.random.default_rng(0)
     requests = [mixed_request(rng) for _ in range(SOAK_REQUESTS)]
+    uncached = twin_of(engine, enable_prefix_caching=False)
     alone = [
-        essence(engine.generate([prompt], params, extra_inputs=[extra])[0])
+        [*map(essence, uncached.generate([prompt], params, extra_inputs=[extra])[0].outputs)]
         for prompt, params, extra in requests
     ]
     before, answers, reasons, memory = engine.stats(), np.zeros(SOAK_REQUESTS, int), collections.Counter(), []
@@ -92,25 +103,27 @@ def test_a_soak_with_aborts_nans_and_too_few_blocks(engine):
     def step():
         nonlocal num_tokens
         for update in engine.step():
-            index, output = update.request_id, update.output
-            streamed[index] += update.token_ids  # a KeyError if it has had its last update
-            if output:
+            index = update.request_id
+            streamed[index][update.index] += update.token_ids  # a KeyError if it has had its last update
+            if update.output:
+                samples = update.output.outputs
                 answers[index] += 1
-                reasons[output.finish_reason] += 1
-                num_tokens += len(output.token_ids)
-                assert streamed.pop(index) == output.token_ids
-                assert (output.finish_reason == "abort") == aborted[index]
-                if requests[index][1].seed is not None and aborted[index]:
-                    assert output.token_ids == alone[index][0][: len(output.token_ids)]
-                elif requests[index][1].seed is not None:
-                    assert essence(output) == alone[index]
+                reasons.update(sample.finish_reason for sample in samples)
+                num_tokens += sum(len(sample.token_ids) for sample in samples)
+                assert streamed.pop(index) == [sample.token_ids for sample in samples]
+                assert any(sample.finish_reason == "abort" for sample in samples) == aborted[index]
+                for sample, expected in zip(samples, alone[index], strict=True):
+                    if requests[index][1].seed is not None and sample.finish_reason == "abort":
+                        assert sample.token_ids == expected[0][: len(sample.token_ids)]
+                    elif requests[index][1].seed is not None:
+                        assert essence(sample) == expected
 
     with record_compiles() as compiles, jax.transfer_guard("disallow"):
         for index, (prompt, params, extra) in enumerate(requests):
             while engine.stats().num_waiting >= 6 or rng.random() < 0.3:
                 step()
             engine.add_request(index, prompt, params, extra_inputs=extra)
-            streamed[index] = []
+            streamed[index] = [[] for _ in range(params.n)]
             if rng.random() < 0.1:
                 victim = int(rng.choice(list(streamed)))
                 engine.abort(victim)
@@ -124,6 +137,7 @@ def test_a_soak_with_aborts_nans_and_too_few_blocks(engine):
     assert (answers == 1).all()
     assert min(reasons[reason] for reason in ("stop", "length", "abort", "error")) > SOAK_REQUESTS / 50
     assert after.num_preemptions - before.num_preemptions > SOAK_REQUESTS / 20
+    assert after.num_cached_tokens - before.num_cached_tokens > 4 * SOAK_REQUESTS
     assert (after.num_free_blocks, after.num_waiting, after.num_running) == (24, 0, 0)
     assert (compiles, after.num_compiles) == ([], 0)
     assert {name: count - before.num_finished[name] for name, count in after.num_finished.items()} == reasons
@@ -133,8 +147,8 @@ def test_a_soak_with_aborts_nans_and_too_few_blocks(engine):
 
 
 @slow
-def test_a_preempted_request_keeps_its_text_where_the_noise_depends_on_the_round(target, head):
-    engine = Engine.from_pretrained(target, draft=head, method="block", **OPTIONS)
+def test_a_preempted_request_keeps_its_text_where_the_noise_depends_on_the_round(block_engine):
+    engine = block_engine
     params = [dataclasses.replace(LONG, seed=seed, logit_bias={3: 7, 6: 7}) for seed in range(12)]
     alone = [engine.generate([[5, 6, 7]], one)[0] for one in params]
     assert engine.generate([[5, 6, 7]] * 12, params) == alone
@@ -146,23 +160,24 @@ def test_a_preempted_request_keeps_its_text_where_the_noise_depends_on_the_round
     assert stats.tokens_per_step > 1.2
 
 
+class Counting:
+    """Allows 10, then 11, and so on."""
+
+    next_token = 10
+
+    def accept(self, token_ids):
+        self.next_token += len(token_ids)
+
+    def fill_bitmasks(self, drafts, bitmasks):
+        is_allowed = np.arange(320) == self.next_token + np.arange(len(bitmasks))[:, None]
+        bitmasks[:] = np.packbits(is_allowed, axis=1, bitorder="little").view(np.int32)
+
+
 @slow
 def test_a_grammar_goes_on_where_it_was_preempted(engine):
-    class Counting:
-        """Allows 10, then 11, and so on."""
-
-        next_token = 10
-
-        def accept(self, token_ids):
-            self.next_token += len(token_ids)
-
-        def fill_bitmasks(self, drafts, bitmasks):
-            is_allowed = np.arange(320) == self.next_token + np.arange(len(bitmasks))[:, None]
-            bitmasks[:] = np.packbits(is_allowed, axis=1, bitorder="little").view(np.int32)
-
     before = engine.stats().num_preemptions
-    outputs = engine.generate([[5]] * 4, LONG, grammars=[Counting() for _ in range(4)])
-    assert [output.token_ids for output in outputs] == [list(range(10, 60))] * 4
+    (output,) = engine.generate([[5]], dataclasses.replace(LONG, n=4), grammars=[Counting()])
+    assert [sample.token_ids for sample in output.outputs] == [list(range(10, 60))] * 4
     assert engine.stats().num_preemptions > before
 
 
@@ -200,6 +215,93 @@ def test_an_interrupted_step_loses_no_request(engine, monkeypatch):
 
 
 @slow
+def test_an_interrupt_at_any_line_of_a_step_changes_no_text(block_engine):
+    engine, rng = block_engine, np.random.default_rng(0)
+    fields = {"seed": 1, "max_tokens": 12, "logit_bias": {70: 7, 72: 7}, "logprobs": 1}
+    params = [
+        SamplingParams(**fields, n=2, bad_words_token_ids=[[70, 70, 70]]),
+        SamplingParams(**fields, stop="dfd", frequency_penalty=0.5, prompt_logprobs=1),
+    ]
+    expected, lines_left, num_interrupts = engine.generate([[5] * 9] * 2, params), 0, 0
+
+    def interrupt(frame, event, _):
+        nonlocal lines_left
+        # An interrupt as `step` returns would lose what it returns, as with any function.
+        if "tpu_spec" not in frame.f_code.co_filename or frame.f_code.co_name in ("step", "_step"):
+            return None
+        lines_left -= event == "line"
+        if lines_left == 0 and event == "line":
+            raise KeyboardInterrupt
+        return interrupt
+
+    for _ in range(100):
+        for index, one in enumerate(params):
+            engine.add_request(index, [5] * 9, one)
+        lines_left, updates, tracer = rng.integers(1, 9000), [], sys.gettrace()
+        while engine.has_unfinished_requests():
+            sys.settrace(interrupt)
+            try:
+                updates += engine.step()
+            except KeyboardInterrupt:
+                num_interrupts += 1
+            finally:
+                sys.settrace(tracer)
+        for index, output in enumerate(expected):
+            own = [update for update in updates if update.request_id == index]
+            (actual,) = [update.output for update in own if update.output]
+            assert [*map(essence, actual.outputs)] == [*map(essence, output.outputs)]
+            assert len(actual.prompt_logprobs or ()) == len(output.prompt_logprobs or ())
+            for place, sample in enumerate(output.outputs):
+                pieces = [update for update in own if update.index == place]
+                assert "".join(update.text for update in pieces) == sample.text
+                assert [token for update in pieces for token in update.token_ids] == sample.token_ids
+                assert sum(len(update.logprobs) for update in pieces) == len(sample.token_ids)
+        assert engine.stats().num_free_blocks == 24
+    assert num_interrupts > 50
+
+
+@slow
+def test_ctrl_c_inside_a_grammar_gives_it_each_token_once(engine):
+    class Interrupted(Counting):
+        def accept(self, token_ids):
+            super().accept(token_ids)
+            if self.next_token in (12, 13):
+                signal.raise_signal(signal.SIGINT)
+
+    handler, outputs = signal.signal(signal.SIGINT, signal.default_int_handler), {}
+    engine.add_request(0, [5], LONG, grammar=Interrupted())
+    with pytest.raises(KeyboardInterrupt):
+        drain(engine)
+    while not outputs:
+        with contextlib.suppress(KeyboardInterrupt):
+            outputs = drain(engine)
+    signal.signal(signal.SIGINT, handler)
+    assert outputs[0].token_ids == list(range(10, 60))
+
+
+@slow
+@pytest.mark.parametrize(("name", "draft", "row"), [("engine", "drafter", 9), ("block_engine", "head", 3)])
+def test_an_infinite_embedding_fails_only_a_request_that_holds_its_token(
+    request, tmp_path, target, name, draft, row
+):
+    """The drafter favours token 9, to which the target gives no probability under top-k."""
+    engine, draft = twin_of(request.getfixturevalue(name)), request.getfixturevalue(draft)
+    weights, draft_weights = (load_file(folder / "model.safetensors") for folder in (target, draft))
+    weights["lm_head.weight"][9], draft_weights["lm_head.weight"][row] = 0, 3
+    tiny.save(tmp_path, json.loads((draft / "config.json").read_text()), draft_weights)
+    params = [dataclasses.replace(LONG, seed=seed, top_k=20, max_tokens=20) for seed in range(3)]
+    engine.update_weights(weights, draft=tmp_path)
+    expected = engine.generate([[5] * 6] * 3, params)
+
+    weights["model.embed_tokens.weight"][9] = np.inf
+    engine.update_weights(weights)
+    spoiler, *outputs = engine.generate([[5] * 5 + [9], *[[5] * 6] * 3], [LONG, *params])
+    assert (spoiler.finish_reason, outputs) == ("error", expected)
+    (forced,) = engine.generate([[5]], dataclasses.replace(LONG, allowed_token_ids=[9]))
+    assert (forced.finish_reason, forced.token_ids) == ("error", [9])
+
+
+@slow
 def test_other_threads_may_add_requests_while_the_engine_steps(engine):
     params, outputs = dataclasses.replace(LONG, max_tokens=6), {}
     (expected,) = engine.generate([[5]], params)
@@ -233,118 +335,6 @@ def test_input_past_a_limit_is_refused_at_once(target):
         Engine.from_pretrained(target, **OPTIONS | {"num_blocks": 15})
 
 
-REQUESTS = [
-    {"id": "first", "prompt": "é\u2028x", "seed": 1},
-    {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "logprobs": 1, "top_k": None},
-    {"prompt": "Hi", "raw": True, "seed": 2, "max_tokens": 20, "logit_bias": {"70": 3}},
-    {"prompt_token_ids": [5, 6], "seed": 3},
-]
-LINES = [json.dumps(request, ensure_ascii=False) for request in REQUESTS]
-
-
-@pytest.fixture
-def job(engine, monkeypatch, tmp_path):
-    """Runs `tpu-spec generate` on these bytes, and returns its results in order, or None if it refused."""
-    monkeypatch.setattr(Engine, "from_pretrained", lambda *_, **__: engine)
-    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-
-    def run(data, *flags):
-        source.write_bytes(data.encode() if isinstance(data, str) else data)
-        if main(
-            ["generate", "--model=m", f"--input={source}", f"--output={output}", "--max-tokens=5", *flags]
-        ):
-            return None
-        return sorted(map(json.loads, output.read_bytes().splitlines()), key=lambda result: result["index"])
-
-    run.output = output
-    return run
-
-
-@slow
-def test_a_job_gives_each_line_its_own_parameters_in_any_ordinary_form_of_the_file(engine, job):
-    chat = engine.tokenizer.encode_chat
-    expected = engine.generate(
-        [chat("é\u2028x"), chat("Hi"), "Hi", [5, 6]],
-        [
-            SamplingParams(seed=1, max_tokens=5),
-            SamplingParams(temperature=0, max_tokens=5),
-            SamplingParams(seed=2, max_tokens=20, logit_bias={70: 3}),
-            SamplingParams(seed=3, max_tokens=5),
-        ],
-    )
-    results = job("\n".join(LINES) + "\n")
-    assert [(x["token_ids"], x["text"]) for x in results] == [(x.token_ids, x.text) for x in expected]
-    assert (results[0]["id"], len(results[1]["logprobs"])) == ("first", 5)
-    for encoding, ending in [
-        ("utf-8-sig", "\r\n"),
-        ("utf-16", "\r\n \r\n"),
-        ("utf-8", "\r"),
-        ("utf-8", "\n\ufeff"),
-    ]:
-        job.output.unlink()
-        assert job(ending.join(LINES).encode(encoding)) == results
-
-
-@slow
-def test_a_job_that_was_killed_anywhere_completes_without_loss_or_duplicates(engine, job):
-    data = "\n".join([*LINES, "{"])
-    expected, whole = job(data), job.output.read_bytes()
-    ends = np.cumsum([len(line) for line in whole.splitlines(keepends=True)])
-    for size in [0, 4, *ends, *ends - 1, *ends[:-1] + 30]:
-        job.output.write_bytes(whole[:size])
-        before = sum(engine.stats().num_finished.values())
-        assert job(data) == expected
-        # The bad line's result comes first, and the engine never sees that line.
-        assert sum(engine.stats().num_finished.values()) - before == (ends[1:] > size).sum()
-
-
-@slow
-def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch):
-    monkeypatch.setattr(json_lines, "MAX_LINE_CHARS", 5000)
-    bad = {
-        b'{"prompt": "a", "top_p": 2}': "top_p",
-        b'{"prompt": "a", "temprature": 1}': "Did you mean 'temperature'",
-        b'{"prompt": "a", "seed": 1, "seed": 2}': "'seed' twice",
-        b'{"prompt": "a", "logit_bias": {"300": 1}}': "logit_bias",
-        b'{"prompt": "a", "json_schema": 1}': "json_schema",
-        b'{"prompt": 5}': "prompt must",
-        b'{"messages": [{"role": "user"}]}': "messages",
-        b'{"seed": 1}': "prompt",
-        b'{"prompt": "caf\xe9"}': "UTF-8",
-        b'{"prompt": "a",': "not JSON",
-        b'"a"': "object",
-        b'{"prompt": "a", "id": ' + b"[" * 700 + b"]" * 700 + b"}": "nested",
-        b'{"prompt": "' + b"a" * 100 + b'"}': "max_model_len",
-        b'{"prompt": "' + b"a" * 20_000 + b'"}': "limit of 5000",
-    }
-    *errors, good = job(b"\n\n".join([*bad, LINES[0].encode()]))
-    assert good["finish_reason"] == "length"
-    for index, (result, named) in enumerate(zip(errors, bad.values(), strict=True)):
-        assert result["error"].startswith(f"Line {2 * index + 1}: ")
-        assert (named in result["error"], result["finish_reason"]) == (True, "error")
-    mended, *rest = job(b"\n\n".join([LINES[3].encode(), *list(bad)[1:], LINES[0].encode()]))
-    assert (mended["error"], rest) == (None, [*errors[1:], good])
-
-
-@slow
-def test_a_job_never_writes_into_what_is_not_its_own(job, capsys):
-    def assert_refused(named, *arguments):
-        before = job.output.read_bytes()
-        assert job(*arguments) is None
-        assert (named in capsys.readouterr().err, job.output.read_bytes()) == (True, before)
-
-    job(LINES[0])
-    assert_refused("another input", LINES[1])
-    assert_refused("sampling flags", LINES[0], "--top-k=3")
-    assert_refused("no requests", "\n")
-    assert_refused("both", LINES[0], f"--input={job.output}")
-    other_job = Results(job.output)
-    assert_refused("Another job", LINES[0])
-    other_job.close()
-    job.output.write_text("my notes")
-    assert_refused("not a result", LINES[0])
-
-
 ON_EACH_HOST = """
 import sys
 from tpu_spec import Engine
@@ -360,16 +350,21 @@ sys.exit(main(sys.argv[1:]))
 
 
 @slow
-def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(job, target, head, tmp_path):
-    long = [json.dumps({"prompt": "x", "seed": seed, "max_tokens": 40, "top_p": 0.9}) for seed in range(3)]
-    expected = job("\n".join([*LINES, *long, '{"prompt": "unseeded"}']), f"--model={target}")
-    job.output.write_text(json.dumps(expected[0]) + "\n")
+@pytest.mark.parametrize("k", [2, pytest.param("auto", marks=pytest.mark.exhaustive)])
+def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(engine, target, head, tmp_path, k):
+    fields = [{"seed": seed, "max_tokens": 40, "top_p": 0.9, "logprobs": seed} for seed in range(5)]
+    expected = engine.generate([[5, 6] * 4] * 5, [SamplingParams(**one) for one in fields])
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [json.dumps({"prompt_token_ids": [5, 6] * 4, **one}) for one in [*fields, {}]]
+    source.write_text("\n".join(lines))
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = {name: value for name, value in OPTIONS.items() if name != "max_queue_len"}
-    options |= {"model": target, "draft": head, "input": tmp_path / "in.jsonl", "output": job.output}
+    options |= {"model": target, "draft": head, "input": source, "output": output}
     options |= {
         "max_tokens": 5,
+        "num_speculative_tokens": k,
+        "max_prefill_seqs": 1,
         "tensor_parallel_size": 4,
         "coordinator": f"127.0.0.1:{port}",
         "num_processes": 2,
@@ -389,6 +384,6 @@ def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(job, target
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
     first_seeds, second_seeds = (re.findall(r"seed=(\d+);", text) for text in printed)  # Gloo prints too
-    assert (first_seeds, len(first_seeds)) == (second_seeds, 7)
-    results = sorted(map(json.loads, job.output.read_text().splitlines()), key=lambda result: result["index"])
-    assert [result["token_ids"] for result in results[:-1]] == [x["token_ids"] for x in expected[:-1]]
+    assert (first_seeds, len(first_seeds)) == (second_seeds, 6)
+    results = sorted(map(json.loads, output.read_text().splitlines()), key=lambda result: result["index"])
+    assert [result["token_ids"] for result in results[:-1]] == [x.token_ids for x in expected]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.metadata import tensor_calls
+
 
 class PagedBatch(NamedTuple):
     """Where one forward pass's tokens stand in their sequences and in the paged KV cache.
@@ -20,6 +22,7 @@ class PagedBatch(NamedTuple):
     slot_mapping: jax.Array  # i32[B, Q]: block * block size + offset; -1 for padding
 
     @classmethod
+    @tensor_calls.taking_tensors
     def of(
         cls, starts: jax.Array, num_tokens: jax.Array, block_tables: jax.Array, *, width: int, block_size: int
     ) -> Self:
@@ -59,8 +62,9 @@ class Model:
         vocab_size: the number of token ids.
         context_length: the longest sequence.
         extra_inputs: one token's shape for each `ExtraInput` that `forward` gets during prefill.
-        mesh: for a model on several chips, their mesh, with the one automatic axis "model". The logits are
-            split along it by vocabulary. `params` and `cache_shape` carry their own shardings.
+        mesh: for a model on several chips, their mesh, with any axis names and kinds. By default that of
+            `params`. The logits are split by vocabulary along all its axes. `params` and `cache_shape` carry
+            their own shardings.
         supports_prefix_caching: whether requests may share KV blocks. Set it only if `forward` reaches the
             cache through `PagedBatch` alone, and a block depends on nothing but the tokens up to its end.
     """

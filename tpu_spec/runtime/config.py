@@ -16,31 +16,34 @@ from tpu_spec.metadata.params import parse_integer
 from tpu_spec.models.tpu_attention import block_tables_fit
 
 _LOWEST = {
-    "num_speculative_tokens": 0,
     "max_num_seqs": 1,
     "min_batch_bucket": 1,
     "max_model_len": 2,
     "num_steps": 1,
-    "prefill_chunk_size": 1,
     "max_queue_len": 1,
 }
 _BY_PLATFORM: Any = None  # until `for_platform` fills it in
 _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
+# Each is a program to compile for every batch bucket. With the sampled token they make powers of two.
+_AUTO_WIDTHS = (0, 1, 3, 7, 15)
+_DEFAULT_K, _AUTO_MAX_K = 4, 7
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """docs/engine.md describes each option."""
 
-    num_speculative_tokens: int = 4
+    num_speculative_tokens: int | str = _DEFAULT_K  # or "auto"
     method: str = "coupled"
     max_num_seqs: int = 8
     min_batch_bucket: int = 1
     max_model_len: int = 2048
     num_steps: int = 8
-    prefill_chunk_size: int = 64
+    prefill_chunk_size: int = _BY_PLATFORM
+    max_prefill_seqs: int = _BY_PLATFORM
     block_size: int = _BY_PLATFORM
     num_blocks: int | None = None
+    enable_prefix_caching: bool = True
     max_queue_len: int = 4096
     logprobs_mode: str = "raw"
     implementation: str | None = None
@@ -50,9 +53,17 @@ class EngineConfig:
     def __post_init__(self) -> None:
         for name, low in _LOWEST.items():
             object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=low))
-        for name in ("block_size", "num_blocks"):
+        for name in ("prefill_chunk_size", "max_prefill_seqs", "block_size", "num_blocks"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, parse_integer(name, getattr(self, name), low=1))
+        if not isinstance(k := self.num_speculative_tokens, str):
+            object.__setattr__(self, "num_speculative_tokens", parse_integer("num_speculative_tokens", k))
+        elif k != "auto":
+            raise ValueError(f"num_speculative_tokens must be an integer or 'auto', not {k!r}.")
+        if not isinstance(self.enable_prefix_caching, bool):
+            raise ValueError(
+                f"enable_prefix_caching must be True or False, not {self.enable_prefix_caching!r}."
+            )
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
         if not isinstance(self.capacities, Capacities | None):
@@ -79,7 +90,14 @@ class EngineConfig:
     def for_platform(self, platform: str | None = None) -> Self:
         """Fills in the defaults that depend on the kind of device, by default JAX's."""
         platform = platform or jax.default_backend()
-        return dataclasses.replace(self, block_size=self._block_size_on(platform))
+        # A CPU pays for every row of padding. An accelerator takes hundreds in the time of one.
+        chunk_size = self.prefill_chunk_size or (64 if platform == "cpu" else 512)
+        return dataclasses.replace(
+            self,
+            prefill_chunk_size=chunk_size,
+            max_prefill_seqs=self.max_prefill_seqs or (1 if platform == "cpu" else 8),
+            block_size=self._block_size_on(platform),
+        )
 
     def _block_size_on(self, platform: str) -> int:
         def fits(block_size: int) -> bool:
@@ -95,6 +113,24 @@ class EngineConfig:
             f" {self.max_num_seqs} requests of {self.max_model_len} tokens do not fit a TPU's scalar memory."
             f" {remedy} max_num_seqs or max_model_len."
         )
+
+    def draft_widths(self, most_drafts: int | None = None) -> tuple[int, ...]:
+        """Returns the values of K to compile for, rising. `most_drafts` is the drafter's own limit."""
+        if not isinstance(self.num_speculative_tokens, str):
+            return (self.num_speculative_tokens,)
+        largest = min(most_drafts or _AUTO_MAX_K, _AUTO_WIDTHS[-1])
+        if self.method != "coupled":  # a seed's text then depends on K, so it must not depend on the clock
+            return (min(_DEFAULT_K, largest),)
+        return (*(k for k in _AUTO_WIDTHS if k < largest), largest)
+
+    @property
+    def prefill_widths(self) -> dict[int, int]:
+        """Each request's tokens in a pass, by the number of requests: one, or several that share a chunk."""
+        count = min(self.max_prefill_seqs, self.max_num_seqs, self.prefill_chunk_size)
+        return {rows: self.prefill_chunk_size // rows for rows in (1, count)}
+
+    def bucket_for(self, num_reqs: int) -> int:
+        return next(size for size in self.batch_buckets if size >= num_reqs)
 
     @property
     def blocks_per_sequence(self) -> int:

@@ -5,29 +5,33 @@ import queue
 import random
 import secrets
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.models.caller_mesh import with_auto_axes
 from tpu_spec.models.interface import Model
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.proposers import Proposer
+from tpu_spec.proposers.loading import Draft
 from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
-from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import Name, load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
 from tpu_spec.runtime.precompile import CompiledProgram, compile_each
 from tpu_spec.runtime.programs import usual_numerics
+from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.runtime.weight_updates import Checkpoints, updated_weights
 
 
 class Engine:
@@ -45,20 +49,22 @@ class Engine:
         proposer: Proposer | None = None,
         tokenizer: Tokenizer | None = None,
         eos_token_ids: Sequence[int] = (),
+        seed: int | None = None,
         **options: Any,
     ) -> None:
+        model = with_auto_axes(model)
         config = EngineConfig(**options).for_context(model.context_length)
         self.tokenizer = tokenizer
         # A model can never write an end token that lies outside its vocabulary.
         self.eos_token_ids = tuple(token for token in eos_token_ids if 0 <= token < model.vocab_size)
-        self._model, self._config = model, config
-        self._runner = Runner(FusedStep(model, proposer, config))
-        entropy = np.frombuffer(secrets.token_bytes(32), np.int32)
-        if model.mesh is not None and model.mesh.is_multi_process:
-            entropy = from_first_host(entropy)
-        self._intake = Intake(
-            self._runner.step, tokenizer, self.eos_token_ids, random.Random(entropy.tobytes())
-        )
+        self._config, self._runner = config, Runner(FusedStep(model, proposer, config))
+        k, most_drafts = self._runner.step.num_drafts, proposer.max_speculative_tokens if proposer else None
+        if most_drafts is not None and k > most_drafts:
+            warnings.warn(
+                f"num_speculative_tokens={k}, but the drafter gives at most {most_drafts}.", stacklevel=2
+            )
+        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, _source_of_seeds(seed, model))
+        self._checkpoints: Checkpoints | None = None
         self._scheduler = Scheduler(self._runner)
         self._is_streaming = False
         # One guards who may join the queue, and the other the device. Neither waits for the other.
@@ -69,29 +75,31 @@ class Engine:
         cls,
         model: Name,
         *,
-        draft: Name | Proposer | None = None,
+        draft: Draft = None,
         draft_config: Mapping[str, Any] | None = None,
-        num_speculative_tokens: int = 4,
+        num_speculative_tokens: int | str = 4,
         method: str = "coupled",
         dtype: Any = None,
         max_num_seqs: int = 8,
         max_model_len: int = 2048,
         tensor_parallel_size: int = 1,
+        seed: int | None = None,
         **options: Any,
     ) -> Self:
         """Loads a Llama-family model.
 
         Args:
             model: a Hugging Face Hub name or a folder.
-            draft: None, "ngram", "mtp" for the model's own MTP layer, the name or folder of an EAGLE head
-                or of a smaller model, or a `Proposer`.
+            draft: None, "ngram", "suffix", "mtp" for the model's own MTP layer, the name or folder of a
+                draft head or of a smaller model, a `Proposer`, or a list of "suffix" and one of the others.
             draft_config: settings that replace those in the draft's `config.json`.
-            num_speculative_tokens: K, the drafts per step.
+            num_speculative_tokens: K, the drafts per step, or "auto" for whichever is fastest at the time.
             method: "coupled", "rejection" or "block". See `verify`.
             dtype: of the weights and the cache. By default float32 on a CPU, and bfloat16 elsewhere.
             max_num_seqs: how many requests run at once. The others wait.
             max_model_len: the most tokens in a prompt and its output together.
             tensor_parallel_size: how many chips the model, the draft and the KV cache are spread over.
+            seed: makes the seeds of unseeded requests repeatable, in the order in which they come.
             **options: see docs/engine.md.
         """
         options |= {
@@ -107,11 +115,15 @@ class Engine:
             target, proposer, tokenizer, eos_token_ids = load_pretrained(
                 model, draft, draft_config, dtype, mesh=mesh
             )
-        return cls(target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, **options)
+        engine = cls(
+            target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, seed=seed, **options
+        )
+        engine._checkpoints = Checkpoints.of(model, draft, draft_config, dtype, mesh)
+        return engine
 
     @property
     def vocab_size(self) -> int:
-        return self._model.vocab_size
+        return self._runner.step.target.vocab_size
 
     @property
     def max_model_len(self) -> int:
@@ -124,7 +136,36 @@ class Engine:
     def precompile(self, *, progress: bool = False) -> list[CompiledProgram]:
         """Compiles every program, so that no request ever waits for the compiler, and says what each took."""
         with compile_cache.using(self._config.cache_dir):
-            return compile_each(self._runner.programs.names, self._runner.compile, progress=progress)
+            programs = compile_each(self._runner.programs.names, self._runner.compile, progress=progress)
+        with self._step_lock:
+            self._scheduler.time_steps()
+        return programs
+
+    def update_weights(self, weights: Any = None, *, draft: Any = None) -> None:
+        """Replaces the target's weights, the drafter's, or both. Nothing is compiled, and no cache survives.
+
+        Unfinished requests keep their tokens, and go on under the new weights.
+
+        Args:
+            weights: a pytree like `Model.params`. After `from_pretrained`, also a folder, a hub name, or a
+                dictionary of arrays or tensors under the checkpoint's names, such as a `state_dict()`.
+            draft: a pytree like `Proposer.params`, or after `from_pretrained` a folder or a hub name.
+
+        Raises:
+            ValueError: naming the array or the setting that does not fit. The engine is then as it was.
+        """
+        with self._step_lock, usual_numerics():
+            runner = self._runner
+            updated = updated_weights(runner.programs, runner.weights, self._checkpoints, weights, draft)
+            self._scheduler.restart()
+            runner.clear()
+            runner.weights = updated
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets what earlier requests have left: their KV blocks, and the outputs that "suffix" keeps."""
+        with self._step_lock:
+            self._scheduler.restart()
+            self._runner.clear()
 
     def generate(
         self,
@@ -160,21 +201,18 @@ class Engine:
         extra_inputs: Sequence[Mapping[str, Any] | None] | None = None,
     ) -> Iterator[StreamUpdate]:
         """Like `generate`, but yields tokens and text as they come. Closing it drops the requests."""
-        is_single = isinstance(prompts, str) or (
-            len(prompts) > 0 and isinstance(prompts[0], numbers.Integral)
-        )
-        prompt_list: list[Any] = [prompts] if is_single else list(prompts)
+        prompt_list = _as_prompts(prompts)
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompt_list)
         lists = {"params": params, "grammars": grammars, "extra_inputs": extra_inputs}
         columns = [_one_each(name, values, len(prompt_list)) for name, values in lists.items()]
-        generations = []
+        requests = []
         for index, request in enumerate(zip(prompt_list, *columns, strict=True)):
             try:
-                generations.append(self._intake.accept(index, *request))
+                requests.append(self._intake.accept(index, *request))
             except ValueError as error:
                 raise ValueError(f"Request {index}: {error}") from None
-        return self._run(generations)
+        return self._run(requests)
 
     def add_request(
         self,
@@ -193,10 +231,10 @@ class Engine:
         """
         self._check_may_join(request_id)  # before the work of reading the prompt
         params = SamplingParams() if params is None else params
-        generation = self._intake.accept(request_id, prompt, params, grammar, extra_inputs)
+        request = self._intake.accept(request_id, prompt, params, grammar, extra_inputs)
         with self._queue_lock:
             self._check_may_join(request_id)
-            self._scheduler.add(generation)
+            self._scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
         """Ends a request at the next `step`, which gives its last update. Any thread may call this.
@@ -211,8 +249,7 @@ class Engine:
         Every request gets exactly one update with an `output`, and none after that.
         """
         self._check_not_streaming()
-        with self._step_lock:
-            return self._scheduler.step()
+        return self._step()
 
     def has_unfinished_requests(self) -> bool:
         return self._scheduler.has_work
@@ -220,6 +257,10 @@ class Engine:
     def stats(self) -> EngineStats:
         """Returns a copy of the queue's state and the running totals. It never waits for the device."""
         return self._scheduler.stats()
+
+    def _step(self) -> list[StreamUpdate]:
+        with self._step_lock:
+            return self._scheduler.step()
 
     def _check_may_join(self, request_id: Hashable) -> None:
         self._check_not_streaming()
@@ -234,23 +275,50 @@ class Engine:
         if self._is_streaming:
             raise RuntimeError("This engine is still streaming. Finish or close that stream first.")
 
-    def _run(self, generations: list[Generation]) -> Iterator[StreamUpdate]:
+    def _run(self, requests: list[HostRequest]) -> Iterator[StreamUpdate]:
         with self._queue_lock:
             self._check_not_streaming()
             if self._scheduler.has_work:
                 raise RuntimeError("Requests from add_request are unfinished. Call step until they are done.")
             self._is_streaming = True
         try:
-            for generation in generations:
-                self._scheduler.add(generation)
-            generations.clear()  # so that each is freed when it finishes
+            for request in requests:
+                self._scheduler.add(request)
+            requests.clear()  # so that each is freed when it finishes
             while self._scheduler.has_work:
-                yield from self._scheduler.step()
+                yield from self._step()
         finally:
             for request_id in list(self._scheduler.requests):
                 self._scheduler.abort(request_id)
-            self._scheduler.step()
-            self._is_streaming = False
+            try:
+                self._step()
+            finally:
+                self._is_streaming = False
+
+
+def _source_of_seeds(seed: int | None, model: Model) -> random.Random:
+    if seed is not None:
+        return random.Random(parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64)
+    entropy = np.frombuffer(secrets.token_bytes(32), np.int32)
+    if model.mesh is not None and model.mesh.is_multi_process:
+        entropy = from_first_host(entropy)
+    return random.Random(entropy.tobytes())
+
+
+def _as_prompts(prompts: Any) -> list[Any]:
+    """One prompt counts as a list of one. Ids may come as NumPy, JAX or torch arrays."""
+    if isinstance(prompts, str):
+        return [prompts]
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
+        raise ValueError(
+            f"prompts must be a text, a list of ids, or a list of those, not a {type(prompts).__name__}."
+        )
+    prompts = prompts if isinstance(prompts, Sequence) else list(prompts)
+    is_single = len(prompts) > 0 and (
+        isinstance(prompts[0], numbers.Number) or getattr(prompts[0], "ndim", 1) == 0
+    )
+    return [prompts] if is_single else list(prompts)
 
 
 def _one_each(name: str, values: Sequence[Any] | None, num_prompts: int) -> Sequence[Any]:

@@ -1,7 +1,10 @@
-"""The host's record of one request: it follows the device's reports, and decides how the request ended."""
+"""The host's record of one sample: it follows the device's reports, and decides how the sample ended."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,8 +12,9 @@ from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.results import Logprobs, VerifyOutput
-from tpu_spec.runtime.grammar import Grammar
-from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate, TokenLogprobs
+from tpu_spec.runtime.blocks import PrefixKeys
+from tpu_spec.runtime.grammar import RequestGrammar
+from tpu_spec.runtime.outputs import Completion, StreamUpdate, TokenLogprobs
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.text_stream import TextStream
 
@@ -21,7 +25,23 @@ _ERRORS = {
 }
 
 
+class Progress(NamedTuple):
+    """How far a sample had come at one of its updates."""
+
+    num_tokens: int
+    num_target_steps: int
+    drafted: tuple[int, ...]
+    accepted: tuple[int, ...]
+    finish_reason: str | None = None
+    error: str | None = None
+
+
 class Generation:
+    """`record` takes a report, `take_update` says what is new, and the caller then sets `published`.
+
+    An interrupt may come anywhere in between. `roll_back` then returns to `published`.
+    """
+
     def __init__(
         self,
         request_id: Hashable,
@@ -31,23 +51,44 @@ class Generation:
         pack: Callable[[Sequence[int]], HostBatch],  # the parameters as arrays, after this output
         eos_token_ids: Sequence[int],
         num_drafts: int,
-        text: TextStream | None,
-        grammar: Grammar | None,
+        new_text: Callable[[], TextStream] | None,
+        grammar: RequestGrammar | None,
         extra_inputs: Mapping[str, np.ndarray],
+        index: int = 0,
+        prefix_keys: PrefixKeys | None = None,  # None: it shares no KV blocks
     ) -> None:
-        self.request_id, self.prompt, self.params = request_id, prompt, params
-        self.grammar, self.extra_inputs = grammar, extra_inputs
+        self.request_id, self.index, self.prompt, self.params = request_id, index, prompt, params
+        self.grammar, self.extra_inputs, self.prefix_keys = grammar, extra_inputs, prefix_keys
         self._pack = pack
         self._packed: HostBatch | None = pack(())  # now, since packing is what checks the capacities
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
-        self._text = text
+        self._new_text = new_text
         self.token_ids: list[int] = []
+        self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self._logprobs: list[TokenLogprobs] = []
-        self._num_target_steps = 0
-        self._drafted, self._accepted = np.zeros((2, num_drafts), int)
-        self._num_updated = 0
-        self._finish_reason: str | None = None
-        self._error: str | None = None
+        self._num_seen_by_grammar = 0
+        self.published = Progress(0, 0, (0,) * num_drafts, (0,) * num_drafts)
+        self.roll_back()
+
+    def roll_back(self) -> None:
+        num_tokens, self._num_target_steps, drafted, accepted, *ending = self.published
+        self._drafted, self._accepted = np.array([drafted, accepted], int)
+        self._finish_reason, self._error = ending
+        del self.token_ids[num_tokens:], self._logprobs[num_tokens:]
+        if self._num_seen_by_grammar > num_tokens:
+            self.fail("The step was interrupted, and the grammar cannot go back.")
+        self._text = self._new_text() if self._new_text else None
+        if self._text and (self.token_ids or self.is_finished):
+            for count, token_id in enumerate(self.token_ids, start=1):
+                self._stops_at(token_id, count)
+            self._text.release(is_final=self.has_had_last_update)
+
+    @property
+    def progress(self) -> Progress:
+        counts = tuple(self._drafted.tolist()), tuple(self._accepted.tolist())
+        return Progress(
+            len(self.token_ids), self._num_target_steps, *counts, self._finish_reason, self._error
+        )
 
     @property
     def length(self) -> int:
@@ -58,8 +99,22 @@ class Generation:
         return len(self.prompt) + (self.params.max_tokens or 0)
 
     @property
+    def sequence(self) -> np.ndarray:  # i32[length]
+        return np.concatenate([self.prompt, np.array(self.token_ids, np.int32)])
+
+    @property
     def is_finished(self) -> bool:
         return self._finish_reason is not None
+
+    @property
+    def has_had_last_update(self) -> bool:
+        return self.published.finish_reason is not None
+
+    @property
+    def first_position_to_score(self) -> int | None:
+        """Where the prompt's logprobs need the model's output next, if they still do."""
+        is_scoring = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompt)
+        return len(self.prompt_logprobs) - 1 if is_scoring else None
 
     def fail(self, error: str) -> None:
         self._finish_reason, self._error = "error", error
@@ -70,11 +125,16 @@ class Generation:
     def take_inputs(self) -> tuple[np.ndarray, HostBatch]:
         """Returns the tokens to prefill, which are all but the newest output, and the parameters there."""
         output, packed, self._packed = self.token_ids[:-1], self._packed, None
-        return np.concatenate([self.prompt, np.array(output, np.int32)]), packed or self._pack(output)
+        return self.sequence[: len(self.prompt) + len(output)], packed or self._pack(output)
+
+    def record_prompt_logprobs(self, positions: range, logprobs: Logprobs) -> None:
+        """Row i of `logprobs` is for the token that follows `positions[i]`."""
+        if (first := self.first_position_to_score) is not None:
+            wanted = range(first, min(positions.stop, len(self.prompt) - 1))
+            self.prompt_logprobs += [_entry(logprobs, place - positions.start) for place in wanted]
 
     def record(self, steps: VerifyOutput, stats: EngineStats) -> None:
-        """Takes this request's part of a report: NumPy arrays with a leading axis of steps."""
-        first_new = len(self.token_ids)
+        """Takes this sample's part of a report: NumPy arrays with a leading axis of steps."""
         for step in np.flatnonzero(steps.num_sampled | steps.status).tolist():
             if self.is_finished:  # by a stop string, which the device cannot see
                 break
@@ -82,60 +142,96 @@ class Generation:
             for place in range(num_sampled):
                 if not self.is_finished:
                     self._add_token(int(steps.token_ids[step, place]), steps.logprobs, (step, place))
-            num_drafted, num_accepted = (
-                num_sampled + int(steps.num_rejected[step]) - 1,
-                max(num_sampled - 1, 0),
-            )
+            num_drafted = num_sampled + int(steps.num_rejected[step]) - 1
+            num_accepted = max(num_sampled - 1, 0)
             self._num_target_steps += num_sampled > 0
             self._drafted[:num_drafted] += 1
             self._accepted[:num_accepted] += 1
             stats.count_step(num_drafted, num_accepted, len(self.token_ids) - num_before)
             if steps.status[step] and not self.is_finished:
-                self.fail(_ERRORS[Status(int(steps.status[step]))])
-        if self.grammar and not self.is_finished:
-            self._ask_grammar(self.grammar.accept, self.token_ids[first_new:])
+                self._end_on(Status(int(steps.status[step])))
 
     def _add_token(self, token_id: int, logprobs: Logprobs, at: tuple[int, int]) -> None:
         self.token_ids.append(token_id)
         if self.params.logprobs is not None:
-            top = zip(logprobs.top_token_ids[at].tolist(), logprobs.top_logprobs[at].tolist(), strict=True)
-            self._logprobs.append(
-                TokenLogprobs(
-                    logprob=float(logprobs.sampled[at]),
-                    rank=int(logprobs.rank[at]),
-                    top={token: logprob for token, logprob in top if token >= 0},
-                )
-            )
-        may_stop = len(self.token_ids) > self.params.min_tokens
-        if token_id in self._stop_token_ids or (self._text and self._text.add(token_id, may_stop=may_stop)):
+            self._logprobs.append(_entry(logprobs, at))
+        if self._stops_at(token_id, len(self.token_ids)):
             self._finish_reason = "stop"
         elif len(self.token_ids) == self.params.max_tokens:
             self._finish_reason = "length"
 
+    def _stops_at(self, token_id: int, count: int) -> bool:
+        """Adds the `count`th token's text, unless it is a stop token."""
+        if token_id in self._stop_token_ids:
+            return True
+        return self._text is not None and self._text.add(token_id, may_stop=count > self.params.min_tokens)
+
+    def _end_on(self, status: Status) -> None:
+        self.fail(_ERRORS[status])
+        if status == Status.NO_TOKEN_LEFT and self.grammar and self._ask_grammar(RequestGrammar.can_only_end):
+            self._finish_reason, self._error = "stop", None
+
     def take_update(self) -> StreamUpdate:
-        token_ids, self._num_updated = self.token_ids[self._num_updated :], len(self.token_ids)
-        text = self._text.release(is_final=self.is_finished) if self._text else ""
-        output = None
-        if self._finish_reason is not None:
-            output = RequestOutput(
-                prompt_token_ids=self.prompt.tolist(),
-                token_ids=self.token_ids,
-                text=self._text.text if self._text else "",
-                finish_reason=self._finish_reason,
-                error=self._error,
-                num_target_steps=self._num_target_steps,
-                drafted_by_position=self._drafted.tolist(),
-                accepted_by_position=self._accepted.tolist(),
-                logprobs=None if self.params.logprobs is None else self._logprobs,
-            )
-        return StreamUpdate(request_id=self.request_id, token_ids=token_ids, text=text, output=output)
+        new = slice(self.published.num_tokens, None)
+        return StreamUpdate(
+            request_id=self.request_id,
+            index=self.index,
+            token_ids=self.token_ids[new],
+            text=self._text.release(is_final=self.is_finished) if self._text else "",
+            logprobs=None if self.params.logprobs is None else self._logprobs[new],
+            output=None,
+        )
+
+    def completion(self) -> Completion:
+        assert self._finish_reason is not None
+        return Completion(
+            prompt_token_ids=self.prompt.tolist(),
+            token_ids=self.token_ids,
+            text=self._text.text if self._text else "",
+            finish_reason=self._finish_reason,
+            error=self._error,
+            num_target_steps=self._num_target_steps,
+            drafted_by_position=self._drafted.tolist(),
+            accepted_by_position=self._accepted.tolist(),
+            logprobs=None if self.params.logprobs is None else self._logprobs,
+        )
 
     def fill_bitmasks(self, drafts: list[int], bitmasks: np.ndarray) -> None:  # i32[K + 1, V / 32]
-        if self.grammar:
-            self._ask_grammar(self.grammar.fill_bitmasks, drafts, bitmasks[: len(drafts) + 1])
+        if self.grammar and not self.is_finished:
+            self._ask_grammar(RequestGrammar.fill_bitmasks, drafts, bitmasks[: len(drafts) + 1])
 
-    def _ask_grammar(self, method: Callable[..., None], *arguments: Any) -> None:
+    def _ask_grammar(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """First brings the grammar up to date. It cannot go back, so it must get each token exactly once."""
+        assert self.grammar is not None
         try:
-            method(*arguments)
+            if new_tokens := self.token_ids[self._num_seen_by_grammar :]:
+                with _deferring_ctrl_c():
+                    self.grammar.accept(new_tokens)
+                    self._num_seen_by_grammar += len(new_tokens)
+            return method(self.grammar, *arguments)
         except Exception as error:  # the caller's code; it fails this request, and the others go on
-            self.fail(f"The grammar failed: {error}")
+            return self.fail(f"The grammar failed: {error}")
+
+
+def _entry(logprobs: Logprobs, at: Any) -> TokenLogprobs:
+    top = zip(logprobs.top_token_ids[at].tolist(), logprobs.top_logprobs[at].tolist(), strict=True)
+    return TokenLogprobs(
+        logprob=float(logprobs.sampled[at]),
+        rank=int(logprobs.rank[at]),
+        top={token: logprob for token, logprob in top if token >= 0},
+    )
+
+
+@contextlib.contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        handler(*caught[0])

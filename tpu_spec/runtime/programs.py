@@ -1,6 +1,7 @@
 """The programs that an engine needs, and their argument shapes. Compiling them takes no weights."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ class Program(NamedTuple):
             self.arguments,
         )
         donated = [index for index, argument in enumerate(arguments) if isinstance(argument, State)]
-        return jax.jit(self.function, donate_argnums=donated, **shardings).lower(*arguments)
+        with _on(self.mesh):
+            return jax.jit(self.function, donate_argnums=donated, **shardings).lower(*arguments)
 
     def compile(self, sharding: Sharding | None = None) -> jax.stages.Compiled:
         return self.lower(sharding).compile()
@@ -58,6 +60,16 @@ class Program(NamedTuple):
 def mesh_sharding(array: Any) -> NamedSharding | None:
     sharding = getattr(array, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _on(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """The caller may have set a mesh of their own."""
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=mesh_sharding(array))
 
 
 def _integers(*shape: int) -> Any:
@@ -69,28 +81,44 @@ def _booleans(*shape: int) -> Any:
 
 
 class Programs:
-    """One program to start, one to admit, one to prefill, and one to decode for each batch bucket.
+    """One program to start, one to admit, one or two to prefill, and one to decode for each bucket and K.
 
     Attributes:
-        weights: every array of the target and the proposer. One that they share is there once.
+        step: with shapes in place of the target's parameters, so that it keeps none of them alive.
+        weights: the shape of every array of the target, and of those that the proposer does not share.
+        places: where each leaf of `Weights` is in that list.
     """
 
+    @usual_numerics()
     def __init__(self, step: FusedStep) -> None:
-        self._step = step
-        self._config = step.config
-        leaves, self._structure = jax.tree.flatten(
-            Weights(step.target.params, step.proposer.params if step.proposer else ())
-        )
-        self.weights = list({id(leaf): leaf for leaf in leaves}.values())
-        places = {id(leaf): place for place, leaf in enumerate(self.weights)}
-        self._places = [places[id(leaf)] for leaf in leaves]
+        leaves, self._structure = jax.tree.flatten(step.weights)
+        arrays = jax.tree.leaves(step.target.params)
+        self.places, of_target = list(range(len(arrays))), {id(x): place for place, x in enumerate(arrays)}
+        for leaf in leaves[len(arrays) :]:
+            self.places.append(of_target.get(id(leaf), len(arrays)))
+            arrays += [] if id(leaf) in of_target else [leaf]
+        self.weights = [_shape_of(array) for array in arrays]
+        target = dataclasses.replace(step.target, params=self.unflatten(self.weights).target)
+        self.step, self._config = dataclasses.replace(step, target=target), step.config
+        self._prefills = {self.prefill_name(count): count for count in self._config.prefill_widths}
+        self._decodes = {
+            self.decode_name(size, k): (size, k)
+            for size in self._config.batch_buckets
+            for k in step.draft_widths
+        }
 
     @property
     def names(self) -> list[str]:
-        return ["start", "admit", "prefill", *(f"decode {size}" for size in self._config.batch_buckets)]
+        return ["start", "admit", *self._prefills, *self._decodes]
+
+    def prefill_name(self, num_reqs: int) -> str:
+        return "prefill" if num_reqs == 1 else f"prefill {num_reqs}"
+
+    def decode_name(self, num_reqs: int, k: int) -> str:
+        return f"decode {num_reqs}" + (f" k{k}" if len(self.step.draft_widths) > 1 else "")
 
     def __getitem__(self, name: str) -> Program:
-        step, state, replicated = self._step, self.state, _integers()
+        step, state, replicated = self.step, self.state, _integers()
         if name == "start":
             return self._program(
                 name, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state), (), state
@@ -99,15 +127,17 @@ class Programs:
             return self._program(name, step.admit, (state, _integers(1), self._requests(1)), state)
         run: Callable[..., Any]
         inputs: tuple[Any, ...]
-        if name == "prefill":
-            run, inputs = step.prefill, (_integers(1), *self._chunks(1), *self._prefill_inputs)
+        if name in self._prefills:
+            size = self._prefills[name]
+            inputs = (_integers(size), *self._chunks(size), self.grammar_bitmask(size, 1), self._extras(size))
+            run = step.prefill
         else:
-            size = int(name.removeprefix("decode "))
+            size, k = self._decodes[name]
             rows = _integers(size), _integers(size, self._config.blocks_per_sequence)
-            run, inputs = step.decode, (*rows, _integers(), self.grammar_bitmask(size, step.num_drafts + 1))
+            run, inputs = step.decode, (*rows, _integers(), self.grammar_bitmask(size, k + 1))
         return self._program(
             name,
-            lambda weights, *rest: run(self._unflatten(weights), *rest),
+            lambda weights, *rest: run(self.unflatten(weights), *rest),
             (self.weights, state, *inputs),
             (state, replicated),
         )
@@ -119,47 +149,54 @@ class Programs:
             return run(*arguments)
 
         function.__name__ = NAME_PREFIX + name.replace(" ", "_")
-        return Program(function, arguments, self._step.target.mesh, results)
+        return Program(function, arguments, self.step.target.mesh, results)
 
-    def _unflatten(self, weights: list[Any]) -> Weights:
-        return jax.tree.unflatten(self._structure, [weights[place] for place in self._places])
+    def unflatten(self, weights: list[Any]) -> Weights:
+        return jax.tree.unflatten(self._structure, [weights[place] for place in self.places])
 
     def grammar_bitmask(self, num_reqs: int, num_positions: int) -> jax.ShapeDtypeStruct:
-        return _integers(num_reqs, num_positions, bitmask_words(self._step.target.vocab_size))
+        return _integers(num_reqs, num_positions, bitmask_words(self.step.target.vocab_size))
 
-    @property
-    def _prefill_inputs(self) -> tuple[Any, dict[str, ExtraInput]]:
-        chunk = (1, self._config.prefill_chunk_size)
-        return self.grammar_bitmask(1, 1), {
-            name: ExtraInput(jax.ShapeDtypeStruct((*chunk, *token.shape), token.dtype), _booleans(1))  # type: ignore[arg-type]
-            for name, token in self._step.target.extra_inputs.items()
+    def _extras(self, count: int) -> dict[str, ExtraInput]:
+        chunk = (count, self._config.prefill_widths[count])
+        return {
+            name: ExtraInput(jax.ShapeDtypeStruct((*chunk, *token.shape), token.dtype), _booleans(count))  # type: ignore[arg-type]
+            for name, token in self.step.target.extra_inputs.items()
         }
 
     def _chunks(self, count: int) -> tuple[Any, Chunk]:
-        return _integers(count, self._config.blocks_per_sequence), Chunk(*[_integers(count)] * 3)
+        return _integers(count, self._config.blocks_per_sequence), Chunk(*[_integers(count)] * 4)
 
     def _requests(self, count: int) -> Request:
         return Request(
             token_ids=_integers(count, self._config.max_model_len),
             length=_integers(count),
-            meta=metadata_shape(count, self._step.target.vocab_size, self._config.request_capacities),
+            meta=metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities),
         )
 
     @functools.cached_property
     @usual_numerics()
     def state(self) -> State:
-        step, count = self._step, self._config.max_num_seqs
+        step, count = self.step, self._config.max_num_seqs
         cache_size = (self._config.pool_size, self._config.block_size)
         state = State(
-            Slots(self._requests(count), _booleans(count), Drafts(_integers(count, step.num_drafts))),
+            Slots(
+                self._requests(count),
+                _booleans(count),
+                Drafts(_integers(count, step.num_drafts)),
+                _integers(count),
+            ),
             step.target.cache_shape(*cache_size),
             step.proposer.cache_shape(*cache_size) if step.proposer and step.num_drafts else (),
         )
         if self._config.method == "coupled":
             return state
+
+        def with_rows(slots: Slots, count: int) -> Slots:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), slots)
+
         # Whether drafts come with logits is the proposer's choice, which shows in what it returns.
-        weights = self._unflatten(self.weights)
-        after, _ = jax.eval_shape(step.prefill_rows, weights, state, *self._chunks(count), None, {})
-        return state._replace(
-            slots=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), after.slots)
-        )
+        arguments = self.unflatten(self.weights), state._replace(slots=with_rows(state.slots, 1))
+        with _on(step.target.mesh):
+            after, _ = jax.eval_shape(step.prefill_rows, *arguments, *self._chunks(1), None, {})
+        return state._replace(slots=with_rows(after.slots, count))

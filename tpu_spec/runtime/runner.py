@@ -1,7 +1,7 @@
-"""Owns the state on the device and dispatches programs on it. No call here waits for a result."""
+"""Owns the state on the device and dispatches programs on it. No request's call here waits for a result."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,13 +16,22 @@ from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
 
 
+class PrefillRow(NamedTuple):
+    slot: int
+    positions: range
+    known_token: int
+    num_logprobs: int | None
+    extra_inputs: Mapping[str, np.ndarray]  # for the whole prompt
+
+
 class Runner:
     def __init__(self, step: FusedStep) -> None:
-        self.step = step
         self.programs = Programs(step)
+        self.step, self._config = self.programs.step, step.config
         self.num_late_compiles = 0  # of programs that a request had to wait for
-        self._config = step.config
-        self._weights = [x if mesh_sharding(x) else self._put(x) for x in self.programs.weights]
+        arrays = dict(zip(self.programs.places, jax.tree.leaves(step.weights), strict=True)).values()
+        on_device = {id(x): x if mesh_sharding(x) else self._put(x) for x in arrays}
+        self.weights = [on_device[id(x)] for x in arrays]  # in the order of `Programs.weights`
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._state: State | None = None
         self._latest_inputs: dict[Any, tuple[np.ndarray, jax.Array]] = {}
@@ -46,49 +55,75 @@ class Runner:
         )
         self._state = self._executable("admit")(self._take_state(), self._integers("slot", [slot]), request)
 
+    def start_without_prefill(self, prompts: np.ndarray, batch: HostBatch) -> None:  # i32[B, T]
+        """Makes the first B slots decode from whatever the cache holds, which is enough to time a step."""
+        for slot, prompt in enumerate(prompts):
+            self.admit(slot, prompt, batch)
+        state, is_decoding = self._take_state(), np.arange(self._config.max_num_seqs) < len(prompts)
+        state = state._replace(slots=state.slots._replace(is_decoding=self._put(is_decoding)))
+        self._state = jax.block_until_ready(state)
+
+    def clear(self) -> None:
+        """Drops the state, with the KV caches and whatever else a proposer has kept."""
+        self._state = None
+
     def prefill(
         self,
-        slot: int,
-        positions: range,
-        known_token: int,
-        block_tables: np.ndarray,  # i32[1, P]
+        rows: Sequence[PrefillRow],
+        size: int,  # a key of `prefill_widths`
+        block_tables: np.ndarray,  # i32[len(rows), P]
         grammar_bitmask: np.ndarray | None,
-        extra_inputs: Mapping[str, np.ndarray],
     ) -> Report:
-        """Runs one chunk. `extra_inputs` covers the whole prompt."""
-        width, extras = self._config.prefill_chunk_size, {}
-        for name, token in self.step.target.extra_inputs.items():
-            if name in extra_inputs:
-                padded = np.zeros((1, width, *token.shape), token.dtype)
-                padded[0, : len(positions)] = extra_inputs[name][positions.start : positions.stop]
-                values = self._put(padded)
-            else:
-                values = self._constant(0, jax.ShapeDtypeStruct((1, width, *token.shape), token.dtype))
-            extras[name] = ExtraInput(values, self._input(name, np.array([name in extra_inputs])))
+        """Runs one chunk of each row."""
+        padding = PrefillRow(self._config.max_num_seqs, range(0), -1, None, {})
+        rows = [*rows, *[padding] * (size - len(rows))]
         chunk = Chunk(
-            self._integers("start", [positions.start]),
-            self._integers("num_tokens", [len(positions)]),
-            self._integers("known_token", [known_token]),
+            self._integers("start", [row.positions.start for row in rows]),
+            self._integers("num_tokens", [len(row.positions) for row in rows]),
+            self._integers("known_token", [row.known_token for row in rows]),
+            self._integers(
+                "logprobs", [-1 if row.num_logprobs is None else row.num_logprobs for row in rows]
+            ),
         )
-        rows = self._integers("slot", [slot]), self._input("prefill's blocks", block_tables)
-        return self._call("prefill", *rows, chunk, self._bitmask(grammar_bitmask, 1, 1), extras)
+        return self._call(
+            self.programs.prefill_name(size),
+            self._integers("slot", [row.slot for row in rows]),
+            self._input("prefill's blocks", _pad_rows(block_tables, size, 0)),
+            chunk,
+            self._bitmask(grammar_bitmask, size, 1),
+            {name: self._extra_input(name, rows) for name in self.step.target.extra_inputs},
+        )
 
     def decode(
         self,
         slots: Sequence[int],
         block_tables: np.ndarray,  # i32[len(slots), P]
+        k: int,
         num_steps: int,
         grammar_bitmask: np.ndarray | None,
     ) -> Report:
         """Row i of the inputs and of the report belongs to `slots[i]`."""
-        size = next(size for size in self._config.batch_buckets if size >= len(slots))
+        size = self._config.bucket_for(len(slots))
         return self._call(
-            f"decode {size}",
+            self.programs.decode_name(size, k),
             self._integers("slots", [*slots, *[self._config.max_num_seqs] * (size - len(slots))]),
             self._input("blocks", _pad_rows(block_tables, size, 0)),
-            self._integers("num_steps", num_steps),
-            self._bitmask(grammar_bitmask, size, self.step.num_drafts + 1),
+            self._constant(num_steps, jax.ShapeDtypeStruct((), np.int32)),
+            self._bitmask(grammar_bitmask, size, k + 1),
         )
+
+    def _extra_input(self, name: str, rows: Sequence[PrefillRow]) -> ExtraInput:
+        token, is_given = self.step.target.extra_inputs[name], [name in row.extra_inputs for row in rows]
+        shape = (len(rows), self._config.prefill_widths[len(rows)], *token.shape)
+        if any(is_given):
+            padded = np.zeros(shape, token.dtype)
+            for index in np.flatnonzero(is_given).tolist():
+                _, positions, *_, extra_inputs = rows[index]
+                padded[index, : len(positions)] = extra_inputs[name][positions.start : positions.stop]
+            values = self._put(padded)
+        else:
+            values = self._constant(0, jax.ShapeDtypeStruct(shape, token.dtype))
+        return ExtraInput(values, self._input(name, np.array(is_given)))
 
     def _executable(self, name: str) -> jax.stages.Compiled:
         if name not in self._executables:
@@ -98,7 +133,7 @@ class Runner:
         return self._executables[name]
 
     def _call(self, name: str, *inputs: Any) -> Report:
-        self._state, report = self._executable(name)(self._weights, self._take_state(), *inputs)
+        self._state, report = self._executable(name)(self.weights, self._take_state(), *inputs)
         return report
 
     def _take_state(self) -> State:

@@ -32,14 +32,11 @@ def sampler_programs(vocab_size: int, dtype: Any, config: EngineConfig) -> dict[
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     for rows in padding_buckets(config.max_num_seqs, smallest=config.min_batch_bucket):
-        meta, width = (
-            metadata_shape(rows, vocab_size, config.request_capacities),
-            config.num_speculative_tokens,
-        )
+        meta = metadata_shape(rows, vocab_size, config.request_capacities)
         arguments: tuple[Any, ...] = (logits(rows), meta, integers(rows))
         programs[f"sample {rows}x{vocab_size}"] = Program(functools.partial(sample, **options), arguments)
         programs[f"advance {rows}"] = Program(advance, (meta, integers(rows)))
-        if width:
+        for width in filter(None, config.draft_widths()):
             arguments = (logits(rows, width + 1), integers(rows, width), meta, integers(rows))
             arguments += () if config.method == "coupled" else (logits(rows, width),)
             programs[f"verify {rows}x{width + 1}x{vocab_size}"] = Program(verify_drafts, arguments)

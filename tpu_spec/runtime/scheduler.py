@@ -7,30 +7,38 @@ import collections
 import copy
 import dataclasses
 import operator
-from collections.abc import Hashable
+import threading
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from tpu_spec.metadata.draw_params import Status
+from tpu_spec.results import VerifyOutput
+from tpu_spec.runtime.auto_k import AutoK, Choice
 from tpu_spec.runtime.blocks import BlockAllocator
 from tpu_spec.runtime.fused_step import Report
-from tpu_spec.runtime.generation import Generation
+from tpu_spec.runtime.generation import Generation, Progress
 from tpu_spec.runtime.outputs import StreamUpdate
-from tpu_spec.runtime.runner import Runner
+from tpu_spec.runtime.request import HostRequest
+from tpu_spec.runtime.runner import PrefillRow, Runner
 from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.runtime.step_times import measure_step_seconds
 
 
 @dataclasses.dataclass(eq=False)
-class _Seat:
-    """One stay of a request in a slot."""
+class _Running:
+    """One stay of a sample in a slot."""
 
     slot: int
     generation: Generation
     prefill_length: int
-    # A resumed request prefills all but its last token, and takes that one in place of a draw. It then
+    # A resumed sample prefills all but its last token, and takes that one in place of a draw. It then
     # stands exactly where it stood, so even the methods whose noise depends on the round repeat their text.
-    known_token: int  # -1 for a new request
+    known_token: int  # -1 for a new sample
+    block_keys: list[bytes]  # of the prefill's full blocks, if it may share them
+    num_cached: int = 0  # tokens that the prefix cache gave
     num_prefilled: int = 0  # dispatched, not necessarily done
     max_unread: int = 0  # the most tokens that the calls in flight can add
     next_drafts: list[int] = dataclasses.field(default_factory=list)
@@ -39,11 +47,23 @@ class _Seat:
     def is_prefilled(self) -> bool:
         return self.num_prefilled == self.prefill_length
 
+    def next_chunk(self, width: int) -> range:
+        """Extra inputs cover the prompt alone, and a chunk has them for all its tokens or for none."""
+        start, prompt_length = self.num_prefilled, len(self.generation.prompt)
+        end = prompt_length if self.generation.extra_inputs and start < prompt_length else self.prefill_length
+        return range(start, min(end, start + width))
+
+
+class _Row(NamedTuple):
+    running: _Running
+    max_tokens: int  # that the call can add
+    scored: range | None = None  # the positions whose prompt logprobs it gives
+
 
 class _Call(NamedTuple):
-    seats: list[_Seat]  # by row of the report
+    rows: list[_Row]
     report: Report
-    max_tokens: int  # that it can add to a request
+    choice: Choice | None = None
 
 
 class Scheduler:
@@ -54,25 +74,27 @@ class Scheduler:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.requests: dict[Hashable, Generation] = {}
-        self._runner, self._config = runner, runner.step.config
-        self._num_drafts = runner.step.num_drafts
+        self.requests: dict[Hashable, HostRequest] = {}
+        self._runner, self._step, self._config = runner, runner.step, runner.step.config
         self._blocks = BlockAllocator(self._config)
+        self._auto_k: AutoK | None = None
         self._waiting: collections.deque[Generation] = collections.deque()
-        self._aborted: collections.deque[Generation] = collections.deque()
-        self._seats: dict[int, _Seat] = {}  # by slot, oldest first
+        self._waiting_lock = threading.Lock()  # for adding to the queue, and for replacing it
+        self._aborted: collections.deque[HostRequest] = collections.deque()
+        self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._unread: collections.deque[_Call] = collections.deque()
-        self._updates: list[StreamUpdate] = []
+        self._updates: list[tuple[Generation, Progress, StreamUpdate]] = []
         self._stats = EngineStats(
             num_blocks=self._blocks.num_free,
             num_free_blocks=self._blocks.num_free,
-            drafted_by_position=[0] * self._num_drafts,
-            accepted_by_position=[0] * self._num_drafts,
+            drafted_by_position=[0] * self._step.num_drafts,
+            accepted_by_position=[0] * self._step.num_drafts,
+            num_steps_by_k=dict.fromkeys(self._step.draft_widths, 0),
         )
 
     @property
     def num_waiting(self) -> int:
-        return len(self.requests) - len(self._seats)
+        return len(self._waiting)
 
     @property
     def has_work(self) -> bool:
@@ -82,173 +104,254 @@ class Scheduler:
         return dataclasses.replace(
             copy.deepcopy(self._stats),
             num_waiting=self.num_waiting,
-            num_running=len(self._seats),
+            num_running=len(self._running),
             num_free_blocks=self._blocks.num_free,
             num_compiles=self._runner.num_late_compiles,
         )
 
-    def add(self, generation: Generation) -> None:
-        self.requests[generation.request_id] = generation
-        self._waiting.append(generation)
+    def add(self, request: HostRequest) -> None:
+        with self._waiting_lock:
+            self.requests[request.request_id] = request
+            self._waiting += request.samples
 
     def abort(self, request_id: Hashable) -> None:
-        if generation := self.requests.get(request_id):
-            self._aborted.append(generation)
+        if request := self.requests.get(request_id):
+            self._aborted.append(request)
+
+    def time_steps(self) -> None:
+        """Where K is chosen automatically, this has to happen once before the first request runs."""
+        if len(self._step.draft_widths) > 1 and self._auto_k is None:
+            self._auto_k = AutoK(self._step.draft_widths, measure_step_seconds(self._runner))
 
     def step(self) -> list[StreamUpdate]:
         try:
             self._run_round()
-        except BaseException:  # Ctrl-C, for one. The device's state may be lost, but the host's is enough.
-            self._unread.clear()
-            for seat in reversed(list(self._seats.values())):
-                self._requeue(seat)
-            self._blocks = BlockAllocator(self._config)
-            self._aborted += [generation for generation in self._waiting.copy() if generation.is_finished]
+            updates = [update for *_, update in self._updates]
+        except BaseException:  # Ctrl-C, for one
+            self.restart()
             raise
-        updates, self._updates = self._updates, []
+        self._updates = []
         return updates
+
+    def restart(self) -> None:
+        """Forgets all that the device holds, and queues each sample again as it was at its last update.
+
+        It relies only on `requests` and `_updates`, so it mends an interrupt at any point of a round.
+        """
+        for generation, progress, _ in self._updates:
+            generation.published = progress
+        self._unread.clear()
+        self._running.clear()
+        self._blocks = BlockAllocator(self._config)
+        with self._waiting_lock:
+            self.requests = {key: request for key, request in self.requests.items() if request.unfinished}
+            for request in self.requests.values():
+                for generation in request.samples:
+                    generation.roll_back()
+            self._waiting = collections.deque(x for one in self.requests.values() for x in one.unfinished)
 
     def _run_round(self) -> None:
         self._end_aborted()
+        if self._waiting:
+            self.time_steps()
         self._make_room()
         num_older_calls = len(self._unread)
-        self._admit()
         self._prefill()
-        if any(seat.generation.grammar for seat in self._decoding()):
+        if any(running.generation.grammar for running in self._decoding()):
             # A grammar's masks follow from the latest tokens and drafts, so the host has to catch up.
             self._read(len(self._unread))
             num_older_calls = 0
         self._decode()
         self._read(num_older_calls)
-        if not self._seats:
+        if not self._running:
             self._unread.clear()
 
     def _end_aborted(self) -> None:
+        if not self._aborted:
+            return
         while self._aborted:
-            generation = self._aborted.popleft()
-            if self.requests.get(generation.request_id) is generation:
+            for generation in self._aborted[0].unfinished:
                 generation.abort()
                 self._publish(generation)
+            self._aborted.popleft()
+        with self._waiting_lock:
+            self._waiting = collections.deque(x for x in self._waiting if not x.has_had_last_update)
 
     def _make_room(self) -> None:
-        """Gets every running request the blocks for another round, by preempting the youngest if need be."""
-        while not all(map(self._reserve, self._seats.values())):
-            if self._unread:  # some requests will have finished, and the others grown by less than they could
+        """Gets every running sample the blocks for another round, by preempting the youngest if need be."""
+        while not all(map(self._reserve, self._running.values())):
+            if self._unread:  # some samples will have finished, and the others grown by less than they could
                 self._read(len(self._unread))
             else:
-                self._requeue(next(reversed(self._seats.values())))
+                self._requeue(next(reversed(self._running.values())))
                 self._stats.num_preemptions += 1
 
-    def _reserve(self, seat: _Seat) -> bool:
-        num_tokens = seat.generation.max_length
-        # With blocks for every slot a request takes its own at once, and its table is copied only once.
+    def _reserve(self, running: _Running, prefix: Sequence[int] = ()) -> bool:
+        num_tokens, k = running.generation.max_length, self._step.num_drafts
+        # With blocks for every slot a sample takes its own at once, and its table is copied only once.
         if self._config.pool_size < self._config.max_num_seqs * self._config.blocks_per_sequence:
             # The prefill's token, the next call's tokens, and the drafts that follow them.
-            ahead = 1 + self._config.num_steps * (self._num_drafts + 1) + self._num_drafts
-            num_tokens = min(num_tokens, seat.generation.length + seat.max_unread + ahead)
-        return self._blocks.reserve(seat.slot, num_tokens)
+            ahead = 1 + self._config.num_steps * (k + 1) + k
+            num_tokens = min(num_tokens, running.generation.length + running.max_unread + ahead)
+        return self._blocks.reserve(running.slot, num_tokens, prefix)
 
-    def _requeue(self, seat: _Seat) -> None:
-        self._waiting.appendleft(seat.generation)
-        self._vacate(seat.slot)
+    def _requeue(self, running: _Running) -> None:
+        self._waiting.appendleft(running.generation)
+        self._vacate(running)
 
-    def _vacate(self, slot: int) -> None:
-        del self._seats[slot]
-        self._blocks.release(slot)
+    def _vacate(self, running: _Running) -> None:
+        generation = running.generation
+        if generation.prefix_keys and running.is_prefilled and not generation.published.error:
+            self._blocks.share(running.slot, generation.prefix_keys.of(generation.sequence))
+        del self._running[running.slot]
+        self._blocks.release(running.slot)
 
     def _admit(self) -> None:
-        """Takes requests in order. One that has to wait for blocks is not overtaken, so it cannot starve."""
-        free_slots = [slot for slot in reversed(range(self._config.max_num_seqs)) if slot not in self._seats]
-        while self._waiting and free_slots:
+        """Takes samples in order. One that has to wait is not overtaken, so it cannot starve."""
+        free_slots = (slot for slot in range(self._config.max_num_seqs) if slot not in self._running)
+        while self._waiting and len(self._running) < self._config.max_num_seqs:
             generation = self._waiting[0]
-            if generation.is_finished:  # aborted while it waited
-                self._waiting.popleft()
-                continue
             known_token = generation.token_ids[-1] if generation.token_ids else -1
-            seat = _Seat(free_slots[-1], generation, generation.length - (known_token >= 0), known_token)
-            if not self._reserve(seat):
+            length = generation.length - (known_token >= 0)
+            keys = generation.prefix_keys.of(generation.sequence[:length]) if generation.prefix_keys else []
+            running = _Running(next(free_slots), generation, length, known_token, keys)
+            prefix = self._cached_prefix(running)
+            if prefix is None or not self._reserve(running, prefix):
                 return
-            self._seats[free_slots.pop()] = seat
+            running.num_cached = running.num_prefilled = len(prefix) * self._config.block_size
+            self._stats.num_cached_tokens += running.num_cached
+            self._running[running.slot] = running
             self._waiting.popleft()
             try:
                 inputs = generation.take_inputs()
             except ValueError as error:  # the output so far has outgrown a capacity
                 generation.fail(str(error))
                 self._publish(generation)
-            else:
-                self._runner.admit(seat.slot, *inputs)
+                return
+            self._runner.admit(running.slot, *inputs)
+
+    def _cached_prefix(self, running: _Running) -> list[int] | None:
+        """Returns None while another sample is still to compute the next block, which is worth the wait."""
+        keys, first_to_score = running.block_keys, running.generation.first_position_to_score
+        if first_to_score is not None:  # a cached position gives no logits
+            keys = keys[: first_to_score // self._config.block_size]
+        prefix = self._blocks.find(keys)
+        following = slice(len(prefix), len(prefix) + 1)
+        is_coming = keys[following] and any(
+            other.block_keys[following] == keys[following] for other in self._prefilling()
+        )
+        return None if is_coming else prefix
+
+    def _prefilling(self) -> list[_Running]:
+        return [running for running in self._running.values() if not running.is_prefilled]
+
+    def _decoding(self) -> list[_Running]:
+        return [running for running in self._running.values() if running.is_prefilled]
 
     def _prefill(self) -> None:
-        """Runs a bounded number of chunks, so that a long prompt does not hold up decoding."""
-        num_chunks = 0
-        for seat in self._seats.values():
-            while not seat.is_prefilled and num_chunks < self._config.max_num_seqs:
-                self._prefill_chunk(seat)
-                num_chunks += 1
+        """Runs a bounded number of passes, so that a long prompt does not hold up decoding."""
+        for _ in range(self._config.max_num_seqs):
+            self._admit()
+            if not (pending := self._prefilling()):
+                return
+            num_tokens = {
+                count: sum(len(running.next_chunk(width)) for running in pending[:count])
+                for count, width in self._config.prefill_widths.items()
+            }
+            count = max(num_tokens, key=num_tokens.__getitem__)
+            self._prefill_pass(pending[:count], count)
 
-    def _prefill_chunk(self, seat: _Seat) -> None:
-        generation, start = seat.generation, seat.num_prefilled
-        # Extra inputs cover the prompt alone, and a chunk has them for all its tokens or for none.
-        extra_inputs = generation.extra_inputs if start < len(generation.prompt) else {}
-        end = len(generation.prompt) if extra_inputs else seat.prefill_length
-        seat.num_prefilled = end = min(end, start + self._config.prefill_chunk_size)
-        draws = seat.is_prefilled and seat.known_token < 0
-        report = self._runner.prefill(
-            seat.slot,
-            range(start, end),
-            seat.known_token,
-            self._blocks.tables([seat.slot]),
-            self._grammar_bitmask([seat], 1) if draws else None,
-            extra_inputs,
-        )
-        self._stats.num_prefill_tokens += end - start
-        if seat.is_prefilled:
-            self._expect(_Call([seat], report, int(draws)))
-
-    def _decoding(self) -> list[_Seat]:
-        return [seat for seat in self._seats.values() if seat.is_prefilled]
+    def _prefill_pass(self, batch: list[_Running], num_rows: int) -> None:
+        inputs, rows, size = [], [], self._config.block_size
+        for running in batch:
+            generation, chunk = running.generation, running.next_chunk(self._config.prefill_widths[num_rows])
+            running.num_prefilled = chunk.stop
+            first = chunk.start // size
+            self._blocks.share(running.slot, running.block_keys[first : chunk.stop // size], first)
+            self._stats.num_prefill_tokens += len(chunk)
+            is_scored = generation.first_position_to_score is not None
+            num_logprobs = generation.params.prompt_logprobs if is_scored else None
+            extra_inputs = generation.extra_inputs if chunk.start < len(generation.prompt) else {}
+            inputs.append(PrefillRow(running.slot, chunk, running.known_token, num_logprobs, extra_inputs))
+            draws = running.is_prefilled and running.known_token < 0
+            rows.append(_Row(running, int(draws), chunk if is_scored else None))
+        tables = self._blocks.tables([running.slot for running in batch])
+        report = self._runner.prefill(inputs, num_rows, tables, self._grammar_bitmask(rows, 0))
+        if any(row.running.is_prefilled or row.scored for row in rows):
+            self._expect(_Call(rows, report))
 
     def _decode(self) -> None:
-        if seats := self._decoding():
-            bitmask = self._grammar_bitmask(seats, self._num_drafts + 1)
-            num_steps = self._config.num_steps if bitmask is None else 1
-            slots = [seat.slot for seat in seats]
-            report = self._runner.decode(slots, self._blocks.tables(slots), num_steps, bitmask)
-            self._expect(_Call(seats, report, num_steps * (self._num_drafts + 1)))
+        if not (batch := self._decoding()):
+            return
+        k, choice = self._step.num_drafts, None
+        num_steps = 1 if any(running.generation.grammar for running in batch) else self._config.num_steps
+        if self._auto_k:
+            choice = self._auto_k.choose(self._config.bucket_for(len(batch)), num_steps)
+            k, num_steps = choice.k, choice.num_steps
+        rows, slots = [_Row(running, num_steps * (k + 1)) for running in batch], [x.slot for x in batch]
+        bitmask = self._grammar_bitmask(rows, k)
+        report = self._runner.decode(slots, self._blocks.tables(slots), k, num_steps, bitmask)
+        self._expect(_Call(rows, report, choice or Choice(k, num_steps, k)))
 
-    def _grammar_bitmask(self, seats: list[_Seat], num_positions: int) -> np.ndarray | None:
-        if not any(seat.generation.grammar for seat in seats):
+    def _grammar_bitmask(self, rows: list[_Row], k: int) -> np.ndarray | None:
+        guided = [i for i, row in enumerate(rows) if row.max_tokens and row.running.generation.grammar]
+        if not guided:
             return None
-        shape = self._runner.programs.grammar_bitmask(len(seats), num_positions).shape
-        bitmask = np.full(shape, -1, np.int32)
-        for seat, rows in zip(seats, bitmask, strict=True):
-            seat.generation.fill_bitmasks(seat.next_drafts, rows)
+        bitmask = np.full(self._runner.programs.grammar_bitmask(len(rows), k + 1).shape, -1, np.int32)
+        for index in guided:
+            running = rows[index].running
+            running.generation.fill_bitmasks(running.next_drafts[:k], bitmask[index])
         return bitmask
 
     def _expect(self, call: _Call) -> None:
         self._unread.append(call)
-        for seat in call.seats:
-            seat.max_unread += call.max_tokens
+        for row in call.rows:
+            row.running.max_unread += row.max_tokens
 
     def _read(self, num_calls: int) -> None:
         for _ in range(num_calls):
-            seats, report, max_tokens = self._unread.popleft()
-            steps, next_drafts = jax.device_get(report)
-            for row, seat in enumerate(seats):
-                if self._seats.get(seat.slot) is not seat:  # it has left since the call was dispatched
-                    continue
-                seat.max_unread -= max_tokens
-                seat.next_drafts = [token for token in next_drafts[row].tolist() if token >= 0]
-                if max_tokens:
-                    own_steps = jax.tree.map(operator.itemgetter((slice(None), row)), steps)
-                    seat.generation.record(own_steps, self._stats)
-                    self._publish(seat.generation)
+            rows, on_device, choice = self._unread.popleft()
+            if on_device.prompt_logprobs and not any(row.scored for row in rows):
+                on_device = on_device._replace(prompt_logprobs=None)
+            report = jax.device_get(on_device)
+            if choice:
+                self._stats.num_steps_by_k[choice.k] += int(report.steps.num_sampled.any(axis=1).sum())
+                if self._auto_k:
+                    self._auto_k.observe(choice, report.steps.num_sampled)
+            for index, row in enumerate(rows):
+                if self._running.get(row.running.slot) is row.running:  # or it has left since the dispatch
+                    self._read_row(report, index, row)
+
+    def _read_row(self, report: Report, index: int, row: _Row) -> None:
+        running, generation = row.running, row.running.generation
+        running.max_unread -= row.max_tokens
+        running.next_drafts = [token for token in report.next_drafts[index].tolist() if token >= 0]
+        if row.scored:
+            scores = jax.tree.map(operator.itemgetter(index), report.prompt_logprobs)
+            generation.record_prompt_logprobs(row.scored, scores)
+        if row.max_tokens:
+            steps = jax.tree.map(operator.itemgetter((slice(None), index)), report.steps)
+            if not self._retries_without_the_cache(running, steps):
+                generation.record(steps, self._stats)
+                self._publish(generation)
+
+    def _retries_without_the_cache(self, running: _Running, steps: VerifyOutput) -> bool:
+        """Attention can spread a NaN to the earlier tokens of a chunk, whose blocks another sample shares."""
+        if steps.status[0] != Status.NAN_LOGITS:
+            return False
+        self._blocks.forget(running.block_keys)
+        if running.num_cached:
+            running.generation.prefix_keys = None
+            self._requeue(running)
+        return running.num_cached > 0
 
     def _publish(self, generation: Generation) -> None:
-        update = generation.take_update()
-        self._updates.append(update)
+        update, progress = self.requests[generation.request_id].take_update(generation), generation.progress
+        self._updates.append((generation, progress, update))  # from here on an interrupt does not undo it
+        generation.published = progress
+        if progress.finish_reason:
+            for running in [x for x in self._running.values() if x.generation is generation]:
+                self._vacate(running)
+            self._stats.num_finished[progress.finish_reason] += 1
         if update.output:
-            for slot in [slot for slot, seat in self._seats.items() if seat.generation is generation]:
-                self._vacate(slot)
             del self.requests[generation.request_id]
-            self._stats.num_finished[update.output.finish_reason] += 1

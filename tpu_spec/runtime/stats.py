@@ -7,7 +7,10 @@ FINISH_REASONS = ("stop", "length", "abort", "error")
 
 @dataclasses.dataclass(kw_only=True)
 class EngineStats:
-    """The first four fields are the present state. The others count from the engine's start."""
+    """The first four fields are the present state. The others count from the engine's start.
+
+    Each of a request's `n` samples counts as a request.
+    """
 
     num_waiting: int = 0
     num_running: int = 0
@@ -16,10 +19,12 @@ class EngineStats:
     num_finished: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(FINISH_REASONS, 0))
     num_preemptions: int = 0
     num_prefill_tokens: int = 0  # with those computed again after a preemption
+    num_cached_tokens: int = 0  # that needed no prefill, because their KV blocks were there
     num_output_tokens: int = 0
     num_target_steps: int = 0  # summed over requests, as in `RequestOutput`
     drafted_by_position: list[int]
     accepted_by_position: list[int]
+    num_steps_by_k: dict[int, int] = dataclasses.field(default_factory=dict)  # each for a whole batch
     num_compiles: int = 0  # programs that a request had to wait for, because `precompile` was not called
 
     @property

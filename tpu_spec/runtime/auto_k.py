@@ -1,0 +1,74 @@
+"""`num_speculative_tokens="auto"`: before each call, picks the K that should give most tokens a second.
+
+It reads no clock. The step times are measured once, so hosts that share them choose alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_HALF_LIFE_STEPS = 16
+# A probe runs the next larger K for a few steps, since a narrow step says nothing of longer drafts.
+_PROBE_STEPS = 4
+_PROBE_SHARE = 0.03  # of the time
+# A probe that goes this well is repeated at once, until this many drafts speak for it.
+_PROMISING_RATE, _ENOUGH_DRAFTS = 0.75, 8
+
+
+class Choice(NamedTuple):
+    k: int
+    num_steps: int
+    first_k: int  # the first step verifies drafts that the call before it made
+    probed_position: int | None = None
+
+
+class AutoK:
+    def __init__(self, widths: Sequence[int], step_seconds: Mapping[int, Sequence[float]]) -> None:
+        """`step_seconds` has a time for each of the rising `widths`, by batch bucket."""
+        self._widths = list(widths)
+        self._seconds = {bucket: np.array(times) for bucket, times in step_seconds.items()}
+        # By draft position, fading: the steps that came as far as it, and those that accepted it.
+        self._reached, self._accepted = np.zeros((2, widths[-1]))
+        self._reached[0], self._accepted[0] = 2, 1.5  # a guess to start from
+        self._last_k = widths[-1]
+        self._seconds_to_spend = np.inf  # on probes
+        self._probe_steps_left = 0
+
+    def tokens_per_step(self) -> np.ndarray:  # f64[len(widths)]
+        """A position that has seldom been reached is taken to fare like the one before it."""
+        rates = [0.0]
+        for reached, accepted in zip(self._reached, self._accepted, strict=True):
+            rates.append((accepted + rates[-1]) / (reached + 1))
+        return np.cumsum(np.cumprod([1, *rates[1:]]))[self._widths]
+
+    def choose(self, bucket: int, max_steps: int) -> Choice:
+        seconds = self._seconds[bucket]
+        best = int(np.argmax(self.tokens_per_step() / seconds))
+        if best + 1 == len(seconds):
+            self._probe_steps_left = 0
+        elif self._seconds_to_spend > _PROBE_STEPS * (seconds[best + 1] - seconds[best]):
+            self._seconds_to_spend, self._probe_steps_left = 0, _PROBE_STEPS
+        if self._probe_steps_left:
+            k, num_steps = self._widths[best + 1], min(max_steps, self._probe_steps_left)
+            self._probe_steps_left -= num_steps
+        else:
+            k, num_steps = self._widths[best], max_steps
+            self._seconds_to_spend += _PROBE_SHARE * num_steps * seconds[best]
+        first_k, self._last_k = min(k, self._last_k), k
+        return Choice(k, num_steps, first_k, self._widths[best] if k > self._widths[best] else None)
+
+    def observe(self, choice: Choice, num_sampled: np.ndarray) -> None:  # i32[steps, B]
+        """A step without a draft counts as a rejection, since it took as long."""
+        num_sampled = num_sampled[num_sampled.any(axis=1)]
+        positions = np.arange(len(self._reached))
+        is_offered = positions < np.where(np.arange(len(num_sampled)), choice.k, choice.first_k)[:, None]
+        reached, accepted = (
+            ((num_sampled[:, :, None] > positions + extra).sum(axis=1) * is_offered).sum(axis=0)
+            for extra in (0, 1)
+        )
+        fading = 0.5 ** (len(num_sampled) / _HALF_LIFE_STEPS)
+        self._reached, self._accepted = fading * self._reached + reached, fading * self._accepted + accepted
+        at = choice.probed_position
+        if at is not None and accepted[at] > _PROMISING_RATE * reached[at]:
+            self._seconds_to_spend += np.inf if self._reached[at] < _ENOUGH_DRAFTS else 0
