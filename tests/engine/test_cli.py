@@ -7,13 +7,16 @@ import signal
 import subprocess
 import sys
 import time
+import types
+from unittest import mock
 
 import jax
 import pytest
 
-from tpu_spec import Engine, SamplingParams
+from tpu_spec import Capacities, Engine, SamplingParams
 from tpu_spec.cli.main import main
 from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.outputs import RequestOutput
 
 # A background job, as these tests may be, starts with Ctrl-C ignored.
@@ -38,6 +41,8 @@ EVERY_FLAG = {
     "max_tokens": "20",
     "stop_token_ids": "[5, 6]",
     "logprobs": "2",
+    "prompt_logprobs": "1",
+    "n": "3",
 }
 
 
@@ -190,6 +195,40 @@ def test_bench_reports_each_setting(target, tmp_path, capsys):
     assert speculating["tokens_per_target_step"] == pytest.approx(7 / 3)
     assert speculating["acceptance_by_position"] == [1, 1]
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_engine_flag_reaches_the_engines_that_bench_compares(target, head, monkeypatch):
+    seen = []
+
+    def from_pretrained(_, **options):
+        seen.append(options)
+        output = types.SimpleNamespace(
+            error=None, token_ids=[1], num_target_steps=1, drafted_by_position=[], accepted_by_position=[]
+        )
+        return mock.Mock(tokenizer=None, generate=lambda prompts, _: [output] * len(prompts))
+
+    monkeypatch.setattr(Engine, "from_pretrained", from_pretrained)
+    numbers = ["max_num_seqs", "min_batch_bucket", "max_model_len", "num_steps", "prefill_chunk_size"]
+    numbers += ["max_prefill_seqs", "block_size", "num_blocks", "tensor_parallel_size"]
+    given = {name: value for value, name in enumerate(numbers, start=2)} | {
+        "dtype": "bfloat16",
+        "logprobs_mode": "processed",
+        "implementation": "xla",
+        "method": "block",
+        "num_speculative_tokens": "auto",
+    }
+    command = ["bench", "generate", f"--model={target}", "--draft", "suffix", f"suffix+{head}"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    command += ['--draft-config={"a": 1}', '--capacities={"max_logprobs": 3}', "--cache-dir=kept"]
+    assert main([*command, "--no-enable-prefix-caching"]) == 0
+    given |= {"capacities": Capacities(max_logprobs=3), "enable_prefix_caching": False}
+    given |= {"cache_dir": "kept", "draft_config": {"a": 1}}
+    assert seen == [
+        given | {"draft": None, "draft_config": None, "method": "coupled", "num_speculative_tokens": 0},
+        given | {"draft": "suffix"},
+        given | {"draft": ["suffix", str(head)]},
+    ]
+    assert {field.name for field in dataclasses.fields(EngineConfig)} - given.keys() == {"max_queue_len"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

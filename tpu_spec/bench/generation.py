@@ -16,7 +16,7 @@ from tpu_spec.runtime.engine import Engine
 class Measurement:
     draft: str | None
     method: str | None
-    num_speculative_tokens: int
+    num_speculative_tokens: int | str  # or "auto"
     temperature: float
     num_tokens: int
     tokens_per_target_step: float
@@ -31,25 +31,29 @@ def measure(
     prompts: Sequence[str],
     params: SamplingParams,
     *,
-    drafts: Sequence[str],
+    drafts: Sequence[str | list[str]],
     methods: Sequence[str],
-    draft_lengths: Sequence[int],
+    draft_lengths: Sequence[int | str],
     temperatures: Sequence[float],
     options: Mapping[str, Any],
 ) -> Iterator[Measurement]:
     """Yields one measurement per setting and temperature, those without speculation first."""
     plain_speed: dict[float, float] = {}
-    for draft, method, length in [(None, None, 0), *itertools.product(drafts, methods, draft_lengths)]:
-        engine = Engine.from_pretrained(
-            model, draft=draft, method=method or "coupled", num_speculative_tokens=length, **options
-        )
+    settings: list[Any] = [(None, None, 0), *itertools.product(drafts, methods, draft_lengths)]
+    for draft, method, length in settings:
+        own = {"draft": draft, "method": method or "coupled", "num_speculative_tokens": length}
+        if draft is None:
+            own["draft_config"] = None
+        engine = Engine.from_pretrained(model, **{**options, **own})
         tokenizer = engine.tokenizer
         chats: Sequence[Any] = (
             [*map(tokenizer.encode_chat, prompts)] if tokenizer and tokenizer.has_chat_template else prompts
         )
         engine.precompile(progress=True)
-        engine.generate([[0]], SamplingParams(max_tokens=2))  # the first call also pages the weights in
         for temperature in temperatures:
+            engine.reset_prefix_cache()  # or this run would gain from the one before
+            # The first call allocates the cache, and pages the weights in.
+            engine.generate([[0]], SamplingParams(max_tokens=2))
             seeds = range(params.seed or 0, (params.seed or 0) + len(prompts))
             requests = [dataclasses.replace(params, temperature=temperature, seed=seed) for seed in seeds]
             started = time.perf_counter()
@@ -65,7 +69,7 @@ def measure(
             accepted = np.sum([output.accepted_by_position for output in outputs], axis=0)
             per_step, speed = float(tokens.sum() / steps.sum()), float(tokens.sum() / seconds)
             yield Measurement(
-                draft=draft,
+                draft="+".join(draft) if isinstance(draft, list) else draft,
                 method=method,
                 num_speculative_tokens=length,
                 temperature=temperature,

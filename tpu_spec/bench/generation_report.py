@@ -49,11 +49,18 @@ def save_plot(measurements: Sequence[Measurement], title: str, path: Path) -> No
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     per_step, acceptance, speed = figure.subplots(1, 3)
     for name, rows in series(measurements).items():
-        rows = sorted(rows, key=lambda row: row.num_speculative_tokens)
-        lengths, shares = [row.num_speculative_tokens for row in rows], rows[-1].acceptance_by_position
-        per_step.plot(lengths, [row.tokens_per_target_step for row in rows], "o-", label=name)
+        fixed = [row for row in rows if row.num_speculative_tokens != "auto"]
+        fixed.sort(key=lambda row: int(row.num_speculative_tokens))
+        lengths = [row.num_speculative_tokens for row in fixed]
+        shares = (fixed or rows)[-1].acceptance_by_position
+        (line,) = per_step.plot(lengths, [row.tokens_per_target_step for row in fixed], "o-", label=name)
         acceptance.plot(range(1, len(shares) + 1), shares, "o-")
-        speed.plot(lengths, [row.speedup for row in rows], "o-")
+        speed.plot(lengths, [row.speedup for row in fixed], "o-")
+        for row in rows:
+            if row not in fixed:
+                style = {"color": line.get_color(), "linestyle": "--"}
+                per_step.axhline(row.tokens_per_target_step, label=f"{name}, K = auto", **style)
+                speed.axhline(row.speedup, **style)
     for axes in (per_step, speed):
         axes.margins(y=0.3)
     per_step.set(xlabel="K", ylabel="tokens per target step", ylim=(1, None))

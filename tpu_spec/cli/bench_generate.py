@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,11 @@ import jax
 
 from tpu_spec.bench import generation, generation_report
 from tpu_spec.call import METHODS
-from tpu_spec.cli import report_files
+from tpu_spec.cli import flags, report_files
 from tpu_spec.cli.prompt_file import read_prompts
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models import checkpoint
-from tpu_spec.runtime.loading import DTYPES
+from tpu_spec.runtime import compile_cache, devices
 
 _PROMPTS = (
     "Explain why the sky is blue.",
@@ -35,16 +36,16 @@ def register(benchmarks: Any) -> None:
     )
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face Hub name or a folder")
-    add("--draft", nargs="+", default=["ngram"], help="as for generate (default ngram)")
+    add("--draft", nargs="+", default=["ngram"], help=f"{flags.DRAFT_HELP} (default ngram)")
     add("--method", nargs="+", default=["coupled"], choices=METHODS, help="default coupled")
     add(
         "--num-speculative-tokens",
         "-k",
         nargs="+",
-        type=int,
+        type=flags.parse_k,
         default=[1, 2, 4],
         metavar="K",
-        help="default 1 2 4",
+        help="numbers, or auto (default 1 2 4)",
     )
     add("--temperature", nargs="+", type=float, default=[0.0], metavar="T", help="default 0")
     add("--top-k", type=int, metavar="K")
@@ -57,15 +58,23 @@ def register(benchmarks: Any) -> None:
         help='JSON Lines, each with a "prompt" (default: eight short ones)',
     )
     add("--max-tokens", type=int, default=128, metavar="N", help="per request (default 128)")
-    add("--batch-size", type=int, default=1, metavar="N", help="requests at once (default 1)")
-    add("--max-model-len", type=int, default=2048, metavar="N", help="default 2048")
-    add("--dtype", choices=DTYPES)
+    add("--batch-size", type=int, metavar="N", help="requests at once, like --max-num-seqs (default 1)")
+    flags.add_other_engine_flags(parser)
     report_files.add_flags(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, max_model_len=2048)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _check_before_the_long_run(arguments)
+    sizes = {arguments.batch_size, arguments.max_num_seqs} - {None}
+    if len(sizes) > 1:
+        raise ValueError("--batch-size and --max-num-seqs mean the same. Give one of them.")
+    arguments.batch_size = arguments.max_num_seqs = min(sizes, default=1)
+    drafts = [draft for draft in map(flags.parse_draft, arguments.draft) if draft]
+    compared = dict.fromkeys(("draft", "method", "num_speculative_tokens"))
+    options = flags.engine_options(argparse.Namespace(**vars(arguments) | compared))
+    _check_before_the_long_run(arguments, drafts)
+    flags.join_hosts(arguments)
+    warnings.simplefilter("ignore", compile_cache.StaleCacheWarning)  # each setting has programs of its own
     measurements = list(
         generation.measure(
             arguments.model,
@@ -76,18 +85,15 @@ def run(arguments: argparse.Namespace) -> int:
                 seed=arguments.seed,
                 max_tokens=arguments.max_tokens,
             ),
-            drafts=arguments.draft,
+            drafts=drafts,
             methods=arguments.method,
             draft_lengths=arguments.num_speculative_tokens,
             temperatures=arguments.temperature,
-            options={
-                "dtype": arguments.dtype,
-                "max_model_len": arguments.max_model_len,
-                "max_num_seqs": arguments.batch_size,
-                "min_batch_bucket": arguments.batch_size,
-            },
+            options={"min_batch_bucket": arguments.batch_size} | options,
         )
     )
+    if not devices.is_first_host():
+        return 0
     device = jax.devices()[0].device_kind
     title = f"{arguments.model} on {device}, batch {arguments.batch_size}"
     print(title, generation_report.format_table(measurements), sep="\n\n")
@@ -101,11 +107,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_before_the_long_run(arguments: argparse.Namespace) -> None:
+def _check_before_the_long_run(arguments: argparse.Namespace, drafts: list[str | list[str]]) -> None:
     report_files.check_writable(arguments)
-    for length in arguments.num_speculative_tokens:
+    for length in {*arguments.num_speculative_tokens} - {"auto"}:
         parse_integer("--num-speculative-tokens", length, low=1)
     for temperature in arguments.temperature:
         SamplingParams(temperature=temperature)
-    for draft in {*arguments.draft} - {"ngram", "mtp"}:
-        checkpoint.find_folder(draft, with_weights=False)
+    names = {name for draft in drafts for name in ([draft] if isinstance(draft, str) else draft)}
+    if arguments.draft_config and (not drafts or "ngram" in drafts):
+        raise ValueError("--draft-config applies to every --draft, and ngram and none have no settings.")
+    for name in names - {"ngram", "suffix", "mtp"}:
+        checkpoint.find_folder(name, with_weights=False)

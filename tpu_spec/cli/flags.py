@@ -16,21 +16,36 @@ from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
 
 MODEL_HELP = "a Hugging Face Hub name or a folder"
+DRAFT_HELP = "a draft head's or a smaller model's name or folder; ngram; suffix; suffix+NAME for both; mtp"
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-    add("--draft", help="an EAGLE head's or a smaller model's name or folder; ngram; mtp; or none (default)")
-    add("--draft-config", type=_json, metavar="JSON", help="settings that replace the draft's own")
-    add("--num-speculative-tokens", "-k", type=int, metavar="K", help="drafts per step (default 4)")
+    add = parser.add_argument_group("speculation").add_argument
+    add("--draft", help=f"{DRAFT_HELP}; or none (default)")
+    add(
+        "--num-speculative-tokens",
+        "-k",
+        type=parse_k,
+        metavar="K",
+        help="drafts per step (default 4), or auto",
+    )
     add("--method", choices=METHODS, help="how drafts are verified (default coupled)")
+    add_other_engine_flags(parser)
+
+
+def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """All but --draft, -k and --method, of which a benchmark takes several values."""
+    add = parser.add_argument_group("engine").add_argument
+    add("--draft-config", type=_json, metavar="JSON", help="settings that replace the draft's own")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 elsewhere")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and output (default 2048)")
     add("--max-num-seqs", type=int, metavar="N", help="requests at once (default 8, or 1 for one prompt)")
     add("--min-batch-bucket", type=int, metavar="N", help="the smallest batch that is compiled (default 1)")
     add("--num-blocks", type=int, metavar="N", help="in the KV cache (default: enough for every request)")
     add("--block-size", type=int, metavar="N", help="tokens per KV block (default 16, or what a TPU needs)")
-    add("--prefill-chunk-size", type=int, metavar="N", help="prompt tokens per pass (default 64)")
+    add("--prefill-chunk-size", type=int, metavar="N", help="tokens per pass (default 512; 64 on a CPU)")
+    add("--max-prefill-seqs", type=int, metavar="N", help="prompts that share a pass (default 8; 1 on a CPU)")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
     add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
     add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
@@ -63,6 +78,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
     add("--ignore-eos", action="store_const", const=True, help="go on past the model's end token")
     add("--logprobs", type=int, metavar="N", help="with --json: each token's logprob and the N best")
+    add("--prompt-logprobs", type=int, metavar="N", help="with --json: the same for the prompt's tokens")
+    add("--n", type=int, metavar="N", help="with --json: samples for each prompt (default 1)")
 
 
 def join_hosts(arguments: argparse.Namespace) -> None:
@@ -89,12 +106,27 @@ def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -
         if not isinstance(options["capacities"], dict) or options["capacities"].keys() - known:
             raise ValueError(f"--capacities must be a JSON object with some of: {', '.join(known)}.")
         options["capacities"] = Capacities(**options["capacities"])
-    draft = None if arguments.draft == "none" else arguments.draft
+    draft = parse_draft(arguments.draft)
     if needs_draft and draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
         warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
     loading = {name: getattr(arguments, name) for name in ("draft_config", "dtype", "tensor_parallel_size")}
     options |= {name: value for name, value in (loading | {"draft": draft}).items() if value is not None}
     return {"cache_dir": compile_cache.default_folder()} | options
+
+
+def parse_draft(text: str | None) -> str | list[str] | None:
+    """A folder's name may hold a plus sign, so only one beside "suffix" joins two drafters."""
+    if text is None or text == "none":
+        return None
+    both = re.fullmatch(r"suffix[+,](.+)|(.+)[+,]suffix", text)
+    return ["suffix", both[1] or both[2]] if both else text
+
+
+def parse_k(text: str) -> int | str:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither an integer nor auto") from None
 
 
 def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
