@@ -7,6 +7,7 @@ head, which is useless. Run it from the repository's root: python -m scripts.ben
 import argparse
 import concurrent.futures
 import dataclasses
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def load(arguments: argparse.Namespace) -> tuple[Pretrained, list[list[int]]]:
 def precompile_together(engines: list[Engine]) -> None:
     """One after another, these programs would take minutes."""
     runners = [engine._runner for engine in engines]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
             (runner, name, pool.submit(runner.programs[name].lower().compile))
             for runner in runners
@@ -109,6 +110,7 @@ def main() -> None:
                 max_num_seqs=size,
                 min_batch_bucket=size,
                 max_prefill_seqs=1,
+                prefill_chunk_size=64,
                 max_model_len=256 + arguments.max_tokens,
             )
             for k in (*arguments.k, "auto")
