@@ -99,6 +99,8 @@ def test_streamed_text_and_json_agree_with_speculation_on_and_off(target, capsys
     [
         (["--top-p=2"], "top_p"),
         (["--logprobs=1"], "--json"),
+        (["--n=2"], "--json"),
+        (["--raw", '--chat-template-kwargs={"a": 1}'], "chat_template_kwargs"),
         (["--max-model-len=5"], "max_model_len"),
         (["--capacities=[]"], "--capacities"),
         (["--json-schema=missing.json"], "missing.json"),

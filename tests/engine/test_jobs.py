@@ -148,7 +148,7 @@ def test_every_way_to_give_a_schema_constrains_the_output(job):
         {"json_schema": wrapped},
         {"response_format": {"type": "json_schema", "json_schema": wrapped}},
         {"extra_body": {"guided_json": schema}},
-        {"structured_outputs": {"json": schema}},
+        {"structured_outputs": {"json": json.dumps(schema)}},
         {"response_format": {"type": "json_object"}},
     ]
     *results, any_object = job([{"prompt": "a", "seed": 0} | way for way in ways])
@@ -170,7 +170,7 @@ def test_a_job_that_was_killed_anywhere_completes_without_loss_or_duplicates(eng
     expected, whole = job(data), job.output.read_bytes()
     ends = np.cumsum([len(line) for line in whole.splitlines(keepends=True)])
     for size in [0, 4, *ends, *ends - 1, *ends[:-1] + 30]:
-        tails = [b"\0" * 4096] * (size > ends[-2]) + [b"\n", b"\r\n \n\0\0"] * (size in ends[-2:])
+        tails = [b"\0" * 4096] * bool(size > ends[-2]) + [b"\n", b"\r\n \n\0\0"] * (size in ends[-2:])
         for tail in (b"", *tails):
             job.output.write_bytes(whole[:size] + tail)
             before = num_run(engine)
@@ -210,6 +210,7 @@ def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch
         b'{"prompt": "a", "top_logprobs": 2}': "top_logprobs",
         b'{"prompt": "a", "tool_choice": "required"}': "tool_choice",
         b'{"prompt": "a", "raw": true, "tools": [{}]}': "tools",
+        b'{"prompt": "a", "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}': "may not set",
         b'{"prompt": 5}': "prompt must",
         b'{"messages": [{"role": "user"}]}': "messages",
         json.dumps({"messages": [image]}).encode(): "image_url",

@@ -103,7 +103,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     text = sys.stdin.read().removeprefix("\ufeff") if arguments.prompt == "-" else arguments.prompt
     check_same_on_every_host("The prompt or a sampling flag", repr((text, fields)))
     engine = _load(arguments.model, {"max_num_seqs": 1 if fields.get("n", 1) == 1 else 8} | options)
-    prompt, params, grammar = read_request(fields | {"prompt": text}, {}, engine)
+    prompt, params, grammar = read_request(fields | {"prompt": text}, fields, engine)
     # The request is checked here, before the wait for the compiler.
     engine.add_request(0, prompt, params, grammar=grammar)
     engine.precompile(progress=True)
@@ -117,7 +117,8 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     seconds, output = time.perf_counter() - started, update.output
     assert output is not None, "a request's last update holds its output"
 
-    count = sum(len(sample.token_ids) for sample in output.outputs or [output])
+    samples = output.outputs or [output]
+    count = sum(len(sample.token_ids) for sample in samples)
     tokens_per_step = engine.stats().tokens_per_step
     if arguments.json:
         figures = {
@@ -132,8 +133,8 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
             f" {tokens_per_step:.2f} tokens per target step, {len(compiles)} compiles after warm-up",
             file=sys.stderr,
         )
-    if output.error:
-        raise ValueError(output.error)
+    if error := next((sample.error for sample in samples if sample.error), None):
+        raise ValueError(error)
 
 
 def _show(text: str, end: str = "\n") -> None:

@@ -68,10 +68,14 @@ def _chat_prompt(fields: Mapping[str, Any], defaults: Mapping[str, Any], engine:
         raise ValueError("messages needs a tokenizer.json, and the model has none.")
     if not isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
         raise ValueError("chat_template_kwargs must be a JSON object.")
+    shared = defaults.get("chat_template_kwargs", {})
+    if variables.get("chat_template", shared.get("chat_template")) != shared.get("chat_template"):
+        # A template is a program, and one that never ends would hold up the other lines.
+        raise ValueError("A line may not set chat_template. Put it in --chat-template-kwargs.")
     options = {
         "max_model_len": engine.max_model_len,
         "tools": fields.get("tools"),
-        "chat_template_kwargs": defaults.get("chat_template_kwargs", {}) | variables,
+        "chat_template_kwargs": shared | variables,
     }
     if (parsed := [*map(with_parsed_arguments, messages)]) != messages:
         with contextlib.suppress(ValueError):  # a few templates need the arguments as a text

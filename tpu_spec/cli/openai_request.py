@@ -8,10 +8,10 @@ from typing import Any
 from tpu_spec.models.settings import Settings
 
 _BATCH_FIELDS = ("method", "url", "body")
-# For the provider's routing, billing and records.
+# For the provider's routing, speed, billing and records.
 _INERT_FIELDS = (
-    "metadata", "model", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier",
-    "store", "stream_options", "user",
+    "cache_salt", "metadata", "model", "prediction", "priority", "prompt_cache_key", "prompt_cache_retention",
+    "request_id", "safety_identifier", "service_tier", "store", "stream_options", "user",
 )  # fmt: skip
 # With the values that ask for what a job does anyway. The last five are vLLM's.
 _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
@@ -22,15 +22,14 @@ _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
     "suffix": ("",),
     "tool_choice": ("auto", "none"),
+    "verbosity": ("medium",),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "use_beam_search": (False,),
 }
-_TEMPLATE_FIELDS = (
-    "add_generation_prompt", "chat_template", "continue_final_message", "documents", "reasoning_effort",
-)  # fmt: skip
+_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
 _SCHEMA_FIELDS = ("json_schema", "response_format", "guided_json", "structured_outputs")
 OPENAI_FIELDS = (
     *_BATCH_FIELDS, *_INERT_FIELDS, *_FIXED_FIELDS, *_TEMPLATE_FIELDS, *_SCHEMA_FIELDS[1:], "extra_body",
@@ -67,8 +66,8 @@ def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """OpenAI writes a tool call's arguments as a JSON text, and most templates expect the object."""
 
     def parsed(call: Any) -> Any:
-        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-            arguments = json.loads(call["function"]["arguments"] or "{}")
+        with contextlib.suppress(KeyError, TypeError):
+            arguments = _parsed(call["function"]["arguments"] or "{}")
             return call | {"function": call["function"] | {"arguments": arguments}}
         return call
 
@@ -122,8 +121,16 @@ def _json_schema(request: Settings) -> dict[str, Any]:
     if given == ["structured_outputs"]:
         wanted = request.nested("structured_outputs")
         wanted.require({name: (False,) for name in wanted.values if name != "json"})
-        return {"json_schema": wanted.get("json")}
-    return {"json_schema": request.get(given[0])} if given else {}
+        return {"json_schema": _parsed(wanted.get("json"))}
+    return {"json_schema": _parsed(request.get(given[0]))} if given else {}
+
+
+def _parsed(value: Any) -> Any:
+    """Returns the value that a JSON text holds, and anything else as it is."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if (held := json.loads(value)) is not None:
+            return held
+    return value
 
 
 def _with_text(name: str, message: dict[str, Any]) -> dict[str, Any]:
