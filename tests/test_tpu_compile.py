@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from scripts.benchmarks import collectives
+from scripts.benchmarks import collectives, step_cost
 from scripts.tpu_estimate import programs
 from scripts.tpu_estimate.schedule import TOPOLOGIES, compile_for
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
@@ -18,6 +18,7 @@ from tpu_spec.cli.main import main
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.llama import build_llama
+from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.models.weights import WeightReader, read_llama
 from tpu_spec.proposers import DraftModelProposer, NgramProposer
 from tpu_spec.runtime import topology
@@ -198,3 +199,37 @@ def test_precompile_finds_a_block_size_for_128_requests_of_32768_tokens(tmp_path
     assert "Raise block_size to 32" in capsys.readouterr().err
     assert main(command) == 0
     assert re.search(r"decode 128.*compiles and fits", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "block_size"),
+    [("v5e", jnp.bfloat16, 16), ("v6e", jnp.float32, 4), ("v4", jnp.bfloat16, 5)],
+)
+def test_a_block_drafters_attention_compiles_and_does_not_gather_the_cache(chip, dtype, block_size):
+    attention = TpuContextAttention(num_kv_heads=3, head_dim=64, dtype=dtype, keys_per_step=512)
+    rows, cache = jax.ShapeDtypeStruct((8, 3, 21, 64), dtype), attention.cache_shape(4096, block_size)
+    integers = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((8, 512), (8, 21), (8,))]
+    with compiling_for(chip) as sharding:
+        compiled = Program(attention.read_context, (rows, cache, *integers)).compile(sharding)
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.size // 8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("num_chips", [1, 8])
+def test_the_dspark_step_compiles_for_v6e_at_8b(tmp_path, num_chips):
+    folders = {tmp_path / "model": {}, tmp_path / "draft": step_cost.DSPARK}
+    for folder, changes in folders.items():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(step_cost.QWEN3_8B | changes))
+    chips = topology.describe_chips("v6e:2x4")
+    mesh = tensor_parallel_mesh(num_chips, None, chips)
+    target, drafter, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")
+    config = EngineConfig(num_speculative_tokens=7, num_blocks=3072 * num_chips)
+    with topology.compiling_for(chips[0], mesh) as sharding:
+        compiled = Programs(FusedStep(target, drafter, config))["decode 8"].compile(sharding)
+    memory, layer = compiled.memory_analysis(), drafter.cache_shape(config.pool_size, config.block_size)[0]
+    print(memory)
+    assert "tpu_spec_context_attention" in compiled.as_text()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 31e9
+    # There is no room among the temporaries for a copy of one layer's cache.
+    assert memory.temp_size_in_bytes < layer.size * layer.dtype.itemsize // num_chips

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.engine import tiny
+from tests.engine.plain_dflash import DRAFTERS
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
 from tpu_spec.models.checkpoint import Tensors
@@ -28,10 +29,12 @@ def test_sizes_that_do_not_divide_give_the_same_logits(tmp_path, chips, override
     np.testing.assert_allclose(actual[..., : expected.shape[-1]], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["sharing", "mtp", "model"])
+@pytest.mark.parametrize("kind", ["sharing", "mtp", "model", "speculators, DSpark"])
 def test_each_kind_of_draft_gives_the_same_drafts(tmp_path, target, kind):
     if kind == "sharing":
         model, draft = target, tiny.save(tmp_path, *LAYOUTS["speculators, sharing"][2:])
+    elif kind in DRAFTERS:
+        model, draft = target, DRAFTERS[kind].save(tmp_path)
     elif kind == "mtp":
         model, draft = tiny.save(tmp_path, *mtp_model("mimo", **ODD)), "mtp"
     else:

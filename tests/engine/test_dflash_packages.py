@@ -11,6 +11,7 @@ from tests.engine.plain_dflash import DRAFTERS, MASK, SLIDING, transformers_mode
 from tests.engine.test_drafters_in_engine import recording_engine
 from tests.engine.test_drafts import PROMPT, propose_once
 from tpu_spec import SamplingParams
+from tpu_spec.cli.main import main
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -65,19 +66,12 @@ def test_a_trained_drafters_drafts_and_steps_equal_the_dflash_packages(tmp_path,
     assert 6 * 40 / total_steps > 1.5
 
 
-def logits_of_speculators(config, tensors, target, drafts):
+def logits_of_speculators(folder, target, drafts):
     """Runs the package's training pass with one anchor, at the end of `PROMPT`."""
     package, model = pytest.importorskip("speculators"), transformers_model(target)
-    verifier = {"name_or_path": str(target), "architectures": ["LlamaForCausalLM"]}
-    methods = {"default_proposal_method": "greedy", "proposal_methods": [{"proposal_type": "greedy"}]}
-    config = config | {"speculators_config": {"algorithm": "dspark", "verifier": verifier} | methods}
-    config = package.SpeculatorModelConfig.from_dict(config)
+    config = package.SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    drafter = package.SpeculatorModel.registry["dspark"](config).eval()
-    tensors = {"embed_tokens.weight": model.model.embed_tokens.weight} | tensors
-    loaded = drafter.load_state_dict({name: torch.as_tensor(x) for name, x in tensors.items()}, strict=False)
-    assert not loaded.unexpected_keys
-    assert all(name.startswith("verifier_") for name in loaded.missing_keys)
+    drafter = package.SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
     tokens = torch.tensor([PROMPT + drafts + [0] * config.block_size])
     states = model(tokens, output_hidden_states=True).hidden_states
@@ -95,7 +89,24 @@ def logits_of_speculators(config, tensors, target, drafts):
 def test_dsparks_logits_equal_the_speculators_packages(tmp_path, target, is_causal):
     pytest.importorskip("speculators")
     plain = DRAFTERS["speculators, DSpark"]
-    plain = dataclasses.replace(plain, config=plain.config | {"sliding_window_non_causal": not is_causal})
-    drafts, logits = propose_once(target, plain.save(tmp_path), num_drafts=4)
-    expected = logits_of_speculators(plain.config, plain.tensors, target, drafts)
+    verifier = {"name_or_path": str(target), "architectures": ["LlamaForCausalLM"]}
+    methods = {"default_proposal_method": "greedy", "proposal_methods": [{"proposal_type": "greedy"}]}
+    changes = {
+        "speculators_config": {"algorithm": "dspark", "verifier": verifier} | methods,
+        "sliding_window_non_causal": not is_causal,
+    }
+    folder = dataclasses.replace(plain, config=plain.config | changes).save(tmp_path)
+    drafts, logits = propose_once(target, folder, num_drafts=4)
+    expected = logits_of_speculators(folder, target, drafts)
     np.testing.assert_allclose(logits[:, plain.target_ids], expected, atol=3e-4)
+
+
+@pytest.mark.exhaustive
+def test_speculators_loads_a_trained_dspark_and_gives_the_same_logits(tmp_path, target):
+    pytest.importorskip("speculators")
+    folder, sizes = tmp_path / "dspark", "--num-layers=2 --markov-rank=8 --draft-vocab-size=100"
+    command = f"train-draft --model={target} --output={folder} --draft-type=dspark {sizes}"
+    assert main([*command.split(), "--num-prompts=4", "--max-tokens=40", "--batch-size=1", "--steps=30"]) == 0
+    drafts, logits = propose_once(target, folder, num_drafts=7)
+    expected = logits_of_speculators(folder, target, drafts)
+    np.testing.assert_allclose(logits[:, np.isfinite(logits[0])], expected, atol=3e-4)

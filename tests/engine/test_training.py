@@ -1,74 +1,160 @@
 """`train-draft` on a tiny model."""
 
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 pytest.importorskip("optax")
 
 from tests.engine import tiny
+from tests.engine.plain_dflash import DRAFTERS, transformers_model
+from tests.engine.processes import environment
 from tests.engine.test_drafts import PROMPT, propose_once
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.main import main
-from tpu_spec.models import PagedBatch
+from tpu_spec.models import dflash
 from tpu_spec.models.head import head_logits
-from tpu_spec.runtime.loading import load_pretrained
-from tpu_spec.training import corpus, objective, optimise, states
+from tpu_spec.runtime.loading import load_pretrained, read_config, read_weights
+from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows
+from tpu_spec.training.rows import Conversation
+from tpu_spec.training.states import target_states
 
-pytestmark = pytest.mark.slow
+# Left by version 0.1.0 after 50 of the steps of `OLD_COMMAND`, less its recorded states, which nothing reads.
+OLD_WORK = Path(__file__).with_name("old_work_folder")
+OLD_COMMAND = "train-draft --model model --output head --num-prompts 8 --steps 52 --draft-vocab-size 64"
 
 
-def test_training_unrolls_the_head_as_serving_does(target, head):
+def write_learnable_model(folder, **sizes):
+    """Its next token depends mostly on the last one."""
+    weights = tiny.model_tensors(tiny.CONFIG | sizes, 0)
+    gains = {name: 0.1 if "o_proj" in name else 4 if "lm_head" in name else 1 for name in weights}
+    tiny.save(folder, tiny.CONFIG | sizes, {name: x * gains[name] for name, x in weights.items()})
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+def states_of(target, aux_layers, *sequences):
+    batch = rows.lay_out([[Conversation(x, 1) for x in sequences]], 64, np.random.default_rng(0))
+    config = read_config(target)
+    compute = jax.jit(target_states, static_argnums=(0, 2))
+    return batch, compute(config, read_weights(target, config, jnp.float32), aux_layers, batch)
+
+
+def test_every_conversation_is_seen_whole_in_each_epoch_and_rows_are_full():
+    conversations = [Conversation([index] * length, 2) for index, length in enumerate((300, 3, 200, 320, 64))]
+    width, whole = rows.row_width(conversations), []
+    for row in rows.shuffled_rows(conversations, width, seed=0):
+        token_ids, places, _, is_answer = (x[0] for x in rows.lay_out([row], width, np.random.default_rng(0)))
+        assert ((np.diff(places) == 1) | (places[1:] == 0)).all()
+        assert (is_answer == (places >= 2)).all()
+        whole += [
+            i for i, place in zip(token_ids, places, strict=True) if place + 1 == len(conversations[i][0])
+        ]
+        if len(whole) >= 15:
+            break
+    assert [sorted(whole[first : first + 5]) for first in (0, 5, 10)] == [[0, 1, 2, 3, 4]] * 3
+
+
+@pytest.mark.slow
+def test_states_in_a_shared_row_are_those_of_each_conversation_alone(tmp_path):
+    torch = pytest.importorskip("torch")
+    target = tiny.write_model(tmp_path, model_type="mistral", sliding_window=5)
+    _, states = states_of(target, (0, 1), [5, 6, 7], PROMPT)
+    expected = transformers_model(target)(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(states[:, 3:12], np.stack(expected, axis=2), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_training_unrolls_the_head_as_serving_does(target, head, monkeypatch):
+    monkeypatch.setattr(eagle_loss, "_QUERIES_AT_ONCE", 5)
     drafts, served = propose_once(target, head)
-    model, speculator, *_ = load_pretrained(target, head, None, "float32")
-    token_ids = jnp.array([PROMPT + drafts[:2]])
-    batch = PagedBatch.of(jnp.array([0]), jnp.array([11]), jnp.array([[0]]), width=11, block_size=16)
-    cache = [tuple(jnp.zeros(x.shape) for x in layer) for layer in model.cache_shape(1, 16)]
-    output, _ = model.forward(model.params, cache, token_ids, batch)
-    windows = states.Windows(
-        token_ids, None, batch.positions, jnp.stack([*output.aux, output.hidden], axis=2)
-    )
-    unrolled = jnp.concatenate(
-        [x[:, -1] for x in objective.unroll(speculator._config, speculator.params, windows)]
-    )
-    np.testing.assert_allclose(
-        head_logits(speculator._config, speculator.params, unrolled), served, atol=3e-4
-    )
+    speculator = load_pretrained(target, head, None, "float32").proposer
+
+    @jax.jit
+    def unrolled(weights, batch, states):
+        outputs = eagle_loss.unroll(speculator._config, weights, batch, states)
+        return head_logits(
+            speculator._config, weights, jnp.concatenate([x[:, len(PROMPT) - 2] for x in outputs])
+        )
+
+    inputs = states_of(target, speculator.aux_layers, PROMPT + drafts)
+    np.testing.assert_allclose(unrolled(speculator.params, *inputs), served, atol=3e-4)
 
 
-def test_a_killed_run_resumes_and_its_head_has_learnt_the_target(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(corpus, "MAX_ANSWER_TOKENS", 48)
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_heads_gradient_needs_memory_in_proportion_to_the_row(target, head):
+    speculator = load_pretrained(target, head, None, "float32").proposer
+
+    def total(weights, batch, states):
+        return sum(x.sum() for x in eagle_loss.unroll(speculator._config, weights, batch, states))
+
+    def temporaries(width):
+        batch = rows.lay_out([[]], width, np.random.default_rng(0))
+        states = np.zeros((1, width, 4, tiny.WIDTH), np.float32)
+        lowered = jax.jit(jax.grad(total, allow_int=True)).lower(speculator.params, batch, states)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(8192) < 5 * temporaries(2048)
+
+
+@pytest.mark.slow
+def test_training_runs_a_block_as_the_plain_implementation_does(tmp_path, target):
+    plain, sequence = DRAFTERS["DeepSpec"], PROMPT + list(range(20, 27))
+    speculator = load_pretrained(target, plain.save(tmp_path), None, "float32").proposer
+
+    @jax.jit
+    def logits(weights, batch, states):
+        hidden = dspark_loss.run_anchors(speculator._config, weights, batch, states, jnp.array([[1, 11]]))[
+            0, 1
+        ]
+        slots = dflash.slot_logits(speculator._config, weights, hidden)
+        return dflash.add_markov_bias(weights, slots, jnp.array(sequence[8:15]))
+
+    actual = logits(speculator.params, *states_of(target, speculator.aux_layers, [5, 6, 7], sequence))
+    np.testing.assert_allclose(actual, plain.draft_logits(target, PROMPT, sequence[9:]), atol=3e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "--draft-type=dspark --num-layers=1 --markov-rank=32",
+        pytest.param("--draft-type=eagle3", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_killed_run_resumes_and_has_learnt_the_target(tmp_path, monkeypatch, capsys, kind):
     monkeypatch.setattr(corpus, "MAX_PROMPT_TOKENS", 6)
-    monkeypatch.setattr(optimise, "WINDOW", 64)
-    weights = tiny.model_tensors(tiny.CONFIG, 0)
-    weights = {
-        name: x * 0.1 if "o_proj" in name else x * 4 if "lm_head" in name else x
-        for name, x in weights.items()
-    }
-    model, output, work = (
-        tiny.save(tmp_path / "model", tiny.CONFIG, weights),
-        tmp_path / "head",
-        tmp_path / "head.work",
-    )
-    tiny.write_tokenizer(model)
-    command = f"train-draft --model {model} --output {output}".split()
-    command += ["--num-prompts=60", "--steps=400", "--batch-size=1", "--draft-vocab-size=250"]
-    steps = []
+    monkeypatch.setattr(rows, "_MIN_WIDTH", 128)
+    monkeypatch.setattr(optimise, "TOKENS_PER_STEP", 256)
+    model, output, work = write_learnable_model(tmp_path / "model"), tmp_path / "head", tmp_path / "head.work"
+    command = f"train-draft --model {model} --output {output} {kind} --max-tokens=48".split()
+    command += ["--num-prompts=60", "--steps=300", "--batch-size=1", "--draft-vocab-size=250"]
+    batches = []
 
-    def cut_windows(*arguments):
-        steps.append(arguments[3][0])
-        if len(steps) == 120:
-            raise KeyboardInterrupt
-        return states.cut_windows(*arguments)
+    def lay_out(conversations, *arguments):
+        if len(conversations[0]) > 1:  # the sample for the scales has one in a row
+            batches.append(conversations)
+            if len(batches) == 120:
+                raise KeyboardInterrupt
+        return rows.lay_out(conversations, *arguments)
 
-    monkeypatch.setattr(optimise, "cut_windows", cut_windows)
+    monkeypatch.setattr(optimise, "lay_out", lay_out)
     assert main(command) == 130
     assert not list(output.iterdir())
     answers = (work / "answers.jsonl").read_text()
-    (work / "answers.jsonl").write_text(answers[:-9])  # as if killed within a line
     assert main(command) == 0
     assert (work / "answers.jsonl").read_text() == answers
-    assert (len(steps), steps[120]) == (120 + 300, steps[100])
+    assert (len(batches), batches[120]) == (120 + 200, batches[100])
+    assert sorted(path.suffix for path in work.iterdir()) == [".json", ".jsonl", ".jsonl", ".npz"]
 
     engine = Engine.from_pretrained(model, draft=output, max_num_seqs=1, num_speculative_tokens=3)
     outputs = engine.generate(
@@ -76,7 +162,44 @@ def test_a_killed_run_resumes_and_its_head_has_learnt_the_target(tmp_path, monke
     )
     assert sum(len(o.token_ids) for o in outputs) / sum(o.num_target_steps for o in outputs) > 1.3
 
-    assert main([*command, "--seed", "1"]) == 1
-    assert "another seed" in capsys.readouterr().err
-    assert main([*command, "--output", str(model)]) == 1
-    assert "not a draft head" in capsys.readouterr().err
+    for flags, named in (
+        (["--seed=1"], "another seed"),
+        (["--max-tokens=49"], "another max_tokens"),
+        ([f"--output={model}"], "not a draft head"),
+        (["--draft-type=eagle3", "--num-layers=2"], "needs --draft-type dspark"),
+    ):
+        assert main([*command, *flags]) == 1
+        assert named in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_first_versions_work_folder_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_learnable_model(tmp_path / "model", hidden_size=8, intermediate_size=8, num_attention_heads=2)
+    work = Path(shutil.copytree(OLD_WORK, "head.work"))
+    expected = load_file(work / "finished.safetensors")  # what that version went on to make
+    assert main(OLD_COMMAND.split()) == 0
+    assert (work / "answers.jsonl").read_text() == (OLD_WORK / "answers.jsonl").read_text()
+    actual = load_file("head/model.safetensors")
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():  # the last two steps see other batches, at a rate close to 0
+        np.testing.assert_allclose(actual[name].astype(float), tensor.astype(float), rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_answers_run_past_224_tokens_and_a_line_that_was_cut_short_is_written_again(tmp_path, target):
+    pretrained = load_pretrained(target, None, None, "float32")
+    engine = Engine(pretrained.model, max_num_seqs=1, max_model_len=384)
+    arguments = (engine, pretrained.tokenizer, tmp_path, ["a", "b"], 300, 0)
+    conversations, log = corpus.write_corpus(*arguments), tmp_path / "answers.jsonl"
+    answers = log.read_text()
+    assert [len(json.loads(line)[1]) for line in answers.splitlines()] == [300, 300]
+    log.write_text(answers[:-9])
+    assert (corpus.write_corpus(*arguments), log.read_text()) == (conversations, answers)
+
+
+@pytest.mark.slow
+def test_training_on_two_devices():
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "tests/engine/training_on_two_devices.py"]
+    result = subprocess.run(command, env=environment(num_devices=2), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

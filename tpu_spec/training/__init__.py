@@ -1,1 +1,1 @@
-"""Makes an EAGLE-3 head for a model that has none."""
+"""Makes an EAGLE-3 head or a DSpark drafter for a model that has none."""

@@ -1,4 +1,4 @@
-"""The text that a head learns from: the target's own answers, to given prompts or to ones that it writes."""
+"""The text that a drafter learns from: the target's answers, to given prompts or to ones that it writes."""
 
 import json
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import tqdm
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.engine import Engine
+from tpu_spec.training.rows import Conversation
 
 MAX_PROMPT_TOKENS = 80
-MAX_ANSWER_TOKENS = 224
 # The model completes these into user messages. They are model-written, and span the usual kinds of request.
 _OPENINGS = (
     *(
@@ -70,17 +70,22 @@ _OPENINGS = (
 )
 
 
-def longest_conversation(tokenizer: Tokenizer, prompts: Sequence[str] | int) -> int:
-    """Returns the most tokens that a prompt and its answer may need."""
+def prompt_lengths(tokenizer: Tokenizer, prompts: Sequence[str] | int) -> list[int]:
+    """For prompts that the model has yet to write, returns the most tokens that one may need."""
     if isinstance(prompts, int):  # text can take more tokens when it is encoded again, so allow twice as many
-        return longest_conversation(tokenizer, _OPENINGS) + 2 * MAX_PROMPT_TOKENS
-    return max(len(tokenizer.encode_chat(prompt)) for prompt in prompts) + MAX_ANSWER_TOKENS
+        return [max(prompt_lengths(tokenizer, _OPENINGS)) + 2 * MAX_PROMPT_TOKENS]
+    return [len(tokenizer.encode_chat(prompt)) for prompt in prompts]
 
 
 def write_corpus(
-    engine: Engine, tokenizer: Tokenizer, folder: Path, prompts: Sequence[str] | int, seed: int
-) -> list[list[int]]:
-    """Returns each conversation's token ids. `prompts` may be a number, for the model to write that many."""
+    engine: Engine,
+    tokenizer: Tokenizer,
+    folder: Path,
+    prompts: Sequence[str] | int,
+    max_tokens: int,
+    seed: int,
+) -> list[Conversation]:
+    """`prompts` may be a number, for the model to write that many."""
     if isinstance(prompts, int):
         openings = [_OPENINGS[index % len(_OPENINGS)] for index in range(prompts)]
         starts = [tokenizer.encode_unfinished_message(opening) for opening in openings]
@@ -90,9 +95,9 @@ def write_corpus(
             opening + tokenizer.decode(ending) for opening, ending in zip(openings, endings, strict=True)
         ]
     chats = [tokenizer.encode_chat(prompt) for prompt in prompts]
-    answering = {"temperature": 0.7, "min_p": 0.1, "max_tokens": MAX_ANSWER_TOKENS}
+    answering = {"temperature": 0.7, "min_p": 0.1, "max_tokens": max_tokens}
     answers = _generate(engine, chats, answering, seed, folder / "answers.jsonl")
-    return [chat + answer for chat, answer in zip(chats, answers, strict=True)]
+    return [Conversation(chat + answer, len(chat)) for chat, answer in zip(chats, answers, strict=True)]
 
 
 def _generate(

@@ -27,7 +27,7 @@ _project.defvjp(
 
 class _MixedLinear(Linear):
     def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:
-        assert sum_over is None, "a head trains on one chip"
+        assert sum_over is None, "each chip holds the whole of a drafter that trains"
         return _project(x.reshape(-1, x.shape[-1]), self.weight).reshape(*x.shape[:-1], -1)
 
 

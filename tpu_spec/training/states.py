@@ -1,115 +1,63 @@
-"""Records the target's states over the corpus, on disk, and cuts them into training windows."""
+"""Computes the target's states for a batch of rows. Nothing is stored."""
 
-import functools
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
-import numpy as np
-import tqdm
 
-from tpu_spec.models.interface import Model, PagedBatch
-from tpu_spec.training.files import write_atomically
-
-WINDOW = 256
-_ROWS, _CHUNK, _BLOCK_SIZE = 8, 32, 16
-_CONVERSATIONS_PER_FILE = 64
-# Conversations are short. Gaps of up to this many positions between them teach the head long distances.
-_MAX_GAP = 768
+from tpu_spec.models.attention import PagedAttention, precision_for
+from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.layers import indexed_dtype
+from tpu_spec.models.llama import build_llama
+from tpu_spec.models.weights import LlamaWeights
+from tpu_spec.training.rows import WIDTH_MULTIPLE, Rows
 
 
-class Windows(NamedTuple):
-    """Stretches of conversations laid end to end. A row's later tokens and states follow its own."""
+class _PackedAttention(PagedAttention):
+    """Causal attention within each conversation of a row, a few queries at a time. It has no cache."""
 
-    token_ids: Any  # i32[B, T]
-    conversation: Any  # i32[B, T]
-    positions: Any  # i32[B, T]
-    states: Any  # bf16[B, T, aux + 1, H]: the auxiliary states, then the final one
-
-
-def record_states(model: Model, conversations: Sequence[Sequence[int]], folder: Path) -> list[np.ndarray]:
-    """Returns each conversation's states, mapped from files. Files of an earlier run are kept."""
-    blocks_per_row = -(-max(map(len, conversations)) // _BLOCK_SIZE)
-    block_tables = np.arange(_ROWS * blocks_per_row).reshape(_ROWS, -1)
-    cache = jax.tree.map(
-        lambda x: jnp.zeros(x.shape, x.dtype), model.cache_shape(block_tables.size, _BLOCK_SIZE)
-    )
-
-    @functools.partial(jax.jit, donate_argnums=1)
-    def forward(
-        params: Any, cache: Any, token_ids: jax.Array, start: int, lengths: jax.Array
+    def __call__(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: Any,
+        batch: PagedBatch,
+        window: int | None,
     ) -> tuple[jax.Array, Any]:
-        counts = jnp.clip(lengths - start, 0, _CHUNK)
-        batch = PagedBatch.of(
-            jnp.full(_ROWS, start), counts, jnp.asarray(block_tables), width=_CHUNK, block_size=_BLOCK_SIZE
-        )
-        output, cache = model.forward(
-            params, cache, jnp.take_along_axis(token_ids, batch.positions, axis=1), batch
-        )
-        return jnp.stack([*output.aux, output.hidden], axis=2).astype(jnp.bfloat16), cache
+        width = queries.shape[1]
+        reach = batch.positions if window is None else jnp.minimum(batch.positions, window - 1)
+        keys, values = (x.swapaxes(1, 2).astype(self.dtype) for x in (keys, values))
+        options: Any = {"precision": precision_for(self.dtype), "preferred_element_type": jnp.float32}
 
-    def states_of(group: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        nonlocal cache
-        token_ids, lengths, chunks = (
-            np.zeros((_ROWS, blocks_per_row * _BLOCK_SIZE), np.int32),
-            np.zeros(_ROWS, np.int32),
-            [],
-        )
-        for row, conversation in enumerate(group):
-            token_ids[row, : len(conversation)], lengths[row] = conversation, len(conversation)
-        for start in range(0, lengths.max(), _CHUNK):
-            chunk, cache = forward(model.params, cache, token_ids, start, lengths)
-            chunks.append(chunk)
-        return [
-            row[:length]
-            for row, length in zip(np.concatenate(chunks, axis=1), lengths[: len(group)], strict=False)
-        ]
+        def attend(start: jax.Array) -> jax.Array:
+            rows, own_reach = (
+                jax.lax.dynamic_slice_in_dim(x, start, WIDTH_MULTIPLE, 1) for x in (queries, reach)
+            )
+            distances = start + jnp.arange(WIDTH_MULTIPLE)[None, :, None] - jnp.arange(width)[None, None]
+            is_visible = (distances >= 0) & (distances <= own_reach[:, :, None])
+            scores = jnp.einsum("bqhgd,bhtd->bhqgt", rows.astype(self.dtype), keys, **options)
+            scores = jnp.where(is_visible[:, None, :, None], scores * self.head_dim**-0.5, -jnp.inf)
+            shares = jax.nn.softmax(scores).astype(self.dtype)
+            return jnp.einsum("bhqgt,bhtd->bqhgd", shares, values, **options).astype(queries.dtype)
 
-    # Conversations of like length share a pass, so that little of it is padding.
-    order = sorted(range(len(conversations)), key=lambda index: len(conversations[index]))
-    states: dict[int, np.ndarray] = {}
-    for first in tqdm.trange(0, len(order), _CONVERSATIONS_PER_FILE, desc="Recording states"):
-        indices, path = order[first : first + _CONVERSATIONS_PER_FILE], folder / f"states-{first:07}.npy"
-        members = [conversations[index] for index in indices]
-        if not path.exists():
-            rows = [
-                row
-                for start in range(0, len(members), _ROWS)
-                for row in states_of(members[start : start + _ROWS])
-            ]
-            with write_atomically(path) as file:
-                np.save(file, np.concatenate(rows).view(np.uint16))
-        mapped = np.load(path, mmap_mode="r").view(ml_dtypes.bfloat16)
-        states.update(
-            zip(indices, np.split(mapped, np.cumsum([len(member) for member in members])[:-1]), strict=True)
-        )
-    return [states[index] for index in range(len(conversations))]
+        mixed = jax.lax.map(attend, jnp.arange(0, width, WIDTH_MULTIPLE))
+        return mixed.swapaxes(0, 1).reshape(queries.shape), cache
 
 
-def cut_windows(
-    conversations: Sequence[Sequence[int]],
-    states: Sequence[np.ndarray],
-    order: np.ndarray,
-    starts: np.ndarray,
-    width: int,
-) -> Windows:
-    """Lays the conversations in a ring, in `order`, and cuts `width` tokens from each of `starts`."""
-    ends = np.cumsum([len(conversations[index]) for index in order])
-    offsets = (starts[:, None] + np.arange(width)) % ends[-1]
-    ranks = np.searchsorted(ends, offsets, side="right")
-    indices, places = order[ranks], offsets - np.append(0, ends)[ranks]
-    gaps = np.random.default_rng(starts).integers(0, _MAX_GAP, places.shape) * (places == 0)
-    pairs = list(zip(indices.flat, places.flat, strict=True))
-    return Windows(
-        token_ids=np.array([conversations[index][place] for index, place in pairs], np.int32).reshape(
-            places.shape
-        ),
-        conversation=np.cumsum(places == 0, axis=1, dtype=np.int32),
-        positions=np.cumsum(1 + gaps, axis=1, dtype=np.int32),
-        states=np.stack([states[index][place] for index, place in pairs]).reshape(
-            *places.shape, *states[0].shape[1:]
-        ),
+def target_states(
+    config: LlamaConfig, weights: LlamaWeights, aux_layers: tuple[int, ...], rows: Rows
+) -> jax.Array:  # [B, T, aux + 1, H]: the inputs of `aux_layers`, then the state after the final norm
+    platform, unused = jax.default_backend(), jnp.zeros(0, jnp.int32)
+    attention = _PackedAttention(
+        num_kv_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        dtype=indexed_dtype(weights.final_norm.dtype, platform),
     )
+    model = build_llama(config, weights, platform=platform, aux_layers=aux_layers)
+    batch = PagedBatch(rows.places, unused, unused, unused)
+    output, _ = model.forward(
+        weights, [None] * len(weights.blocks), rows.token_ids, batch, attention=attention
+    )
+    return jnp.stack([*output.aux, output.hidden], axis=2)

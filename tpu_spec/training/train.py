@@ -1,9 +1,11 @@
-"""The stages of training a head: corpus, states, fitting, export. Each resumes from the work folder."""
+"""The stages of training a drafter: corpus, fitting, export. Each resumes from the work folder."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +19,21 @@ from tpu_spec.models.llama import build_llama
 from tpu_spec.models.tokenizer import find_tokenizer, read_eos_token_ids
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.loading import read_weights
-from tpu_spec.training import corpus
-from tpu_spec.training.export import save_head
+from tpu_spec.training import corpus, dspark_loss, eagle_loss
+from tpu_spec.training.export import Destination, save_dspark, save_head
 from tpu_spec.training.files import write_atomically
-from tpu_spec.training.new_head import head_config_for
-from tpu_spec.training.optimise import fit_head
-from tpu_spec.training.states import record_states
+from tpu_spec.training.new_dspark import dspark_config_for, initial_dspark
+from tpu_spec.training.new_head import head_config_for, initial_weights
+from tpu_spec.training.optimise import Teacher, fit
+
+_BLOCK_SIZE = 16
+# The KV cache has room for answers of this length on average. Longer ones make others wait.
+_USUAL_ANSWER_TOKENS = 384
+
+
+class DSparkSizes(NamedTuple):
+    num_layers: int = 5
+    markov_rank: int = 256
 
 
 def train_head(
@@ -35,9 +46,13 @@ def train_head(
     draft_vocab_size: int,
     batch_size: int,
     seed: int,
+    max_tokens: int = 2048,
+    dspark: DSparkSizes | None = None,
 ) -> None:
-    """Writes an EAGLE-3 head for `model` into `output`. See `tpu-spec train-draft --help`."""
-    parse_integer("steps", num_steps, low=1)
+    """Writes an EAGLE-3 head for `model` into `output`, or a DSpark drafter. See `train-draft --help`."""
+    counts = {"steps": num_steps, "batch_size": batch_size, "max_tokens": max_tokens}
+    for name, count in (counts | (dspark._asdict() if dspark else {})).items():
+        parse_integer(name, count, low=1)
     parse_integer("draft_vocab_size", draft_vocab_size, low=2)
     parse_integer("seed", seed, high=2**31 - 1)
     parse_integer("The number of prompts", prompts if isinstance(prompts, int) else len(prompts), low=1)
@@ -46,38 +61,64 @@ def train_head(
         raise ValueError(f"{output} holds a model that is not a draft head. Choose another output folder.")
     folder = checkpoint.find_folder(model, with_weights=False)
     raw_config, tokenizer = checkpoint.read_json(folder / "config.json"), find_tokenizer(folder)
-    target_config = LlamaConfig.from_dict(raw_config)
+    config = LlamaConfig.from_dict(raw_config)
     if tokenizer is None or not tokenizer.has_chat_template:
         raise ValueError(f"Training needs a tokenizer and a chat template, and {model!r} lacks one.")
     output.mkdir(parents=True, exist_ok=True)
-    _claim(
-        work_folder,
-        {"model": model, "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(), "seed": seed},
-    )
+    digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+    _claim(work_folder, {"model": model, "prompts": digest, "seed": seed, "max_tokens": max_tokens})
 
-    config = head_config_for(target_config)
-    weights = read_weights(model, target_config, jnp.bfloat16)
-    target = build_llama(target_config, weights, platform=jax.default_backend(), aux_layers=config.aux_layers)
+    weights = read_weights(model, config, jnp.bfloat16)
     engine = Engine(
-        target,
+        build_llama(config, weights, platform=jax.default_backend()),
         tokenizer=tokenizer,
         eos_token_ids=read_eos_token_ids(folder, tokenizer),
-        max_num_seqs=batch_size,
-        max_model_len=min(corpus.longest_conversation(tokenizer, prompts), target.context_length),
+        **_engine_sizes(config, corpus.prompt_lengths(tokenizer, prompts), max_tokens, batch_size),
     )
-    conversations = corpus.write_corpus(engine, tokenizer, work_folder, prompts, seed)
+    conversations = corpus.write_corpus(engine, tokenizer, work_folder, prompts, max_tokens, seed)
     del engine  # and its cache
-    states = record_states(target, conversations, work_folder)
 
-    # The commonest tokens. Among equals, a lower id is the commoner in the tokenizer's own training.
-    counts = np.bincount(np.concatenate(conversations), minlength=target.vocab_size)
-    target_ids = np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
+    # Among tokens that are equally common, a lower id is the commoner in the tokenizer's own training.
+    uses = np.bincount(np.concatenate([x.token_ids for x in conversations]), minlength=config.vocab_size)
+    commonest_first = np.argsort(-uses, kind="stable")
+    target_ids = np.sort(commonest_first[:draft_vocab_size])
     lm_head = Linear(lm_head_of(weights).weight[:, target_ids].astype(jnp.float32))
-    progress = work_folder / f"head-{num_steps}-steps-{len(target_ids)}-tokens.npz"
-    head = fit_head(
-        config, weights, lm_head, conversations, states, num_steps=num_steps, seed=seed, checkpoint=progress
-    )
-    save_head(output, config, head, target_ids, model, raw_config)
+    where, key = Destination(output, target_ids, model, raw_config), jax.random.key(seed)
+
+    def trained(name: str, loss: Any, draft_config: Any, initial: Any) -> Any:
+        return fit(
+            functools.partial(loss, draft_config),
+            initial,
+            Teacher(config, weights, lm_head, draft_config.aux_layers),
+            conversations,
+            num_steps=num_steps,
+            seed=seed,
+            checkpoint=work_folder / f"{name}-{num_steps}-steps-{len(target_ids)}-tokens.npz",
+            devices=jax.local_devices(),
+        )
+
+    if dspark is None:
+        head = head_config_for(config)
+        initial = initial_weights(head, weights, key)
+        save_head(where, head, trained("head", eagle_loss.loss_and_agreement, head, initial))
+    else:
+        drafter = dspark_config_for(config, dspark.num_layers, mask_token_id=int(commonest_first[-1]))
+        initial = initial_dspark(drafter, weights, dspark.markov_rank, len(target_ids), key)
+        name = f"dspark-{dspark.num_layers}-layers-rank-{dspark.markov_rank}"
+        save_dspark(where, drafter, trained(name, dspark_loss.loss_and_agreement, drafter, initial))
+
+
+def _engine_sizes(
+    config: LlamaConfig, prompt_lengths: Sequence[int], max_tokens: int, batch_size: int
+) -> dict[str, Any]:
+    longest = min(max(prompt_lengths) + max_tokens, config.rope.context_length)
+    usual = min(sum(prompt_lengths) // len(prompt_lengths) + _USUAL_ANSWER_TOKENS, longest)
+    return {
+        "max_num_seqs": batch_size,
+        "max_model_len": longest,
+        "block_size": _BLOCK_SIZE,
+        "num_blocks": max(-(-longest // _BLOCK_SIZE), batch_size * -(-usual // _BLOCK_SIZE)),
+    }
 
 
 def _claim(work_folder: Path, settings: dict[str, object]) -> None:
