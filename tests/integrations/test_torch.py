@@ -1,5 +1,6 @@
 """torch tensors in and out, on the CPU and, where it is installed, under torch_xla."""
 
+import importlib.util
 import inspect
 import pickle
 
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 import tpu_spec
+from tests.integrations import drafting
+from tests.integrations.own_process import run_tests
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS, GREEDY, ROWS, VOCAB, WIDTH
 from tests.sampler.test_metadata import input_batch
@@ -94,6 +97,15 @@ def test_flat_rows_are_gathered_and_verified_as_in_jax(device):
     # JAX metadata and NumPy arrays are taken along to the tensors' device.
     result = run(lambda array: tensors.from_numpy(array, device), others=lambda arrays: arrays)
     assert_same(result, run(in_jax, others=in_jax), device)
+
+
+def test_a_head_takes_and_gives_tensors(device, tmp_path):
+    drafting.assert_a_head_proposes_as_in_jax(device, tmp_path)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchax") is None, reason="needs torchax")
+def test_on_torchax(request):
+    run_tests("on_torchax.py", request)
 
 
 def test_an_input_batch_gives_tensors_and_a_greedy_one_the_same_ones(device):

@@ -1,10 +1,8 @@
 """Real torch_xla, with PJRT_DEVICE=CPU: the calls join its graph and stop compiling after warm-up."""
 
 import os
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,26 +70,6 @@ def test_100_changing_batches_compile_nothing_stay_on_the_device_and_match_jax()
         for index in range(100):
             step(rng.integers(0, 17), stream=index % 3)
     assert (counts()[0], metrics.metric_data("CompileTime")[0], jax_compiles) == (2, 2, [])
-    assert fallbacks() == []
-
-
-def test_the_eagle_example_gives_the_text_of_plain_sampling_in_fewer_steps_and_two_graphs():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torch_eagle.py"))
-    (target, head), tokens, params = example["make_models"](), example["PROMPTS"], example["PARAMS"]
-    meta = Metadata.from_params(params, len(params), example["VOCAB"], prompt_token_ids=tokens.tolist())
-    for _ in range(40):
-        hidden, _ = target(tokens, *example["empty_state"](len(tokens)))
-        drawn = sample(target.lm_head(hidden[:, -1]), meta, [tokens.shape[1]] * len(tokens)).token_ids
-        tokens, meta = torch.cat([tokens, drawn[:, None]], dim=1), meta.advance(drawn)
-
-    torch_xla.sync(wait=True)
-    metrics.clear_all()
-    texts, num_steps = example["generate"](target, head, example["PROMPTS"], params)
-    assert texts == [
-        row[-40:][: request.max_tokens] for row, request in zip(tokens.tolist(), params, strict=True)
-    ]
-    assert num_steps <= 20
-    assert counts()[0] == 2  # the prompt, and the step
     assert fallbacks() == []
 
 

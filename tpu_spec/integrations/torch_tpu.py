@@ -7,10 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from tpu_spec import torch_devices
 from tpu_spec.integrations.torch_shapes import ShapedCall
 
+# For TorchTPU's name of a chip: JAX's, and how many cores one device has.
+_CHIPS = {
+    "TPU v4": ("TPU v4", 2),
+    "TPU v5e": ("TPU v5 lite", 1),
+    "TPU v5p": ("TPU v5", 2),
+    "TPU v6e": ("TPU v6 lite", 1),
+    "TPU v7": ("TPU7x", 1),
+}
 _operator_numbers = itertools.count()
 
 
@@ -18,8 +27,16 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if (implementation := arguments.get("implementation")) in ("reference", "triton"):
         raise ValueError(f"{implementation=} cannot run on TorchTPU. Use None, 'pallas' or 'xla'.")
     shaped, inputs = ShapedCall.of(function, arguments)
-    operator, result_structure = _operator(shaped)
-    return result_structure.unflatten(operator(inputs))
+    # JAX is kept off the chip, so it must be told which one a kernel is for.
+    with jax.sharding.use_abstract_mesh(_chip()):
+        operator, result_structure = _operator(shaped)
+        return result_structure.unflatten(operator(inputs))
+
+
+@functools.cache
+def _chip() -> AbstractMesh:
+    name = importlib.import_module("torch.tpu").get_device_name()
+    return AbstractMesh((), (), abstract_device=AbstractDevice(*_CHIPS.get(name, (name, 1)), "tpu"))
 
 
 @functools.cache  # torch keeps every operator that is registered

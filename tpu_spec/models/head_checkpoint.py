@@ -160,7 +160,8 @@ def target_rows(
         return jnp.take(lm_head_of(target).weight, ids, axis=1, mode="clip").astype(reader.dtype)
 
     ids = reader.integers(np.resize(target_ids, like.shape[1]).astype(np.int32))
-    return Linear(jax.jit(take_rows, out_shardings=like.sharding)(target, ids))
+    with jax.set_mesh(None):  # the caller's may have explicit axes
+        return Linear(jax.jit(take_rows, out_shardings=like.sharding)(target, ids))
 
 
 def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.ndarray:  # i32[V]

@@ -17,6 +17,7 @@ from tpu_spec.models.dflash_checkpoint import read_dflash
 from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.layers import Linear, attention_for
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 from tpu_spec.proposers.pretrained import open_draft
@@ -69,6 +70,7 @@ class DFlashSpeculator(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         cache = self._write_context(params, cache, step)
         num_drafts = jnp.minimum(step.room_for_drafts, self._config.max_drafts)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import Model, PagedBatch
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 
@@ -21,6 +22,7 @@ class DraftModelProposer(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return self._model.cache_shape(num_blocks, block_size)
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         model, newest = self._model, step.next_position
 

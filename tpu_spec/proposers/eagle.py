@@ -12,6 +12,7 @@ from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.head import HeadConfig, HeadWeights, first_state, head_logits, run_head
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import attention_for
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 from tpu_spec.proposers.pretrained import open_draft
@@ -77,6 +78,7 @@ class EagleSpeculator(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         config = self._config
         # Only a reduced vocabulary's logits are gathered, to be put in the target's order.

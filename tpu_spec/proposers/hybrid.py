@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 from tpu_spec.proposers.suffix import SuffixProposer
@@ -24,6 +25,7 @@ class HybridProposer(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return tuple(part.cache_shape(num_blocks, block_size) for part in (self._lookup, self._drafter))
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         looked_up, is_sure, store = self._lookup.look_up(cache[0], step, sampler)
         # The drafter sees every row, which keeps its cache right. It draws only for those that need it.

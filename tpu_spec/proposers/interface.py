@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import PagedBatch
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 
 
@@ -32,7 +33,7 @@ class TargetStep:
     @property
     def last_row(self) -> jax.Array:  # i32[B]
         """The index in `input_ids` of the last token that stands."""
-        return jnp.maximum(self.batch.num_tokens - self.num_rejected - 1, 0)
+        return (self.batch.num_tokens - self.num_rejected - 1).clip(0)  # as tensors can too
 
     @property
     def next_position(self) -> jax.Array:  # i32[B]
@@ -100,6 +101,7 @@ class CachelessProposer(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return ()
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         if step.token_ids is None:
             raise ValueError(f"{type(self).__name__} needs TargetStep.token_ids.")

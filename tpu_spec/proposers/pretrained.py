@@ -12,6 +12,7 @@ from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.weights import WeightReader
+from tpu_spec.proposers.adapters import target_weights
 
 
 def open_draft(
@@ -27,8 +28,8 @@ def open_draft(
     settings = with_overrides(checkpoint.read_json(folder / "config.json"), config)
     if is_dflash(settings):
         dflash_checkpoint.check_supported(folder, settings)
-    dtype = dtype or (embedding if lm_head is None else lm_head).dtype
+    embedding, lm_head, dtype, mesh = target_weights(embedding, lm_head, dtype)
     target = HeadTarget(
         embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers
     )
-    return WeightReader(checkpoint.Tensors(folder), dtype, jax.default_backend()), settings, target
+    return WeightReader(checkpoint.Tensors(folder), dtype, jax.default_backend(), mesh), settings, target

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.proposers import suffix_store
+from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
 from tpu_spec.proposers.ngram import longest_match
@@ -37,6 +38,7 @@ class SuffixProposer(Proposer):
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return suffix_store.store_shape(self.store_tokens) if self.store_tokens else ()
 
+    @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         token_ids, _, cache = self.look_up(cache, step, sampler)
         return Drafts(token_ids), cache
