@@ -1,94 +1,119 @@
-"""Reads vLLM's request parameters, and refuses in the front end those that could not be honoured exactly.
+"""Refuses, in the front end, the modes and requests that could not be served rightly.
 
-An error in the worker would stop every request, so nothing that passes `check` may raise there.
+An error in the worker would stop every request, so nothing that passes here may raise there.
 """
 
-import dataclasses
-from typing import Any, Self
+import json
+from collections.abc import Callable
+from typing import Any
 
-from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, Capacities
+from tpu_inference.platforms.tpu_platform import TpuPlatform
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams as VllmSamplingParams
+from vllm.v1.engine.input_processor import InputProcessor
+
+from tpu_spec.integrations.vllm import parameters
+from tpu_spec.integrations.vllm.hooks import around, switch_off
+from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams
 
-_GREEDY_BELOW = 1e-5  # vLLM's threshold
-_SAME_FIELDS = (
-    "top_k",
-    "top_p",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "min_tokens",
+# The TPU runner reads none of these.
+_IGNORED_PARAMETERS = (
+    "logprob_token_ids",
+    "prompt_logprob_token_ids",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
 )
-_READ_OUTPUT_TOKENS = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-# A word is tokenized later, into at most its bytes and a prefix. `Capacities` allows 255 tokens.
-_MAX_BAD_WORD_BYTES = 250
-# vLLM computes the logprobs itself.
-CAPACITIES = Capacities(max_logprobs=1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Server:
-    """The settings that decide what the worker knows of a request when it samples."""
+class Refusal(VLLMValidationError, ValueError):
+    """vLLM's server answers this with a 400 and its text. A plain `ValueError` gets a bare 500."""
 
-    vocab_size: int = MAX_VOCAB_SIZE
-    is_async: bool = False
-    speculates: bool = False
-    loops_on_device: bool = False
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        VLLMValidationError.__init__(self, message, parameter=parameter)
 
-    @classmethod
-    def of(cls, vllm_config: Any) -> Self:
-        return cls(
-            vocab_size=vllm_config.model_config.get_vocab_size(),
-            is_async=bool(vllm_config.scheduler_config.async_scheduling),
-            speculates=vllm_config.speculative_config is not None,
-            loops_on_device=bool(vllm_config.additional_config.get("enable_continue_decode")),
+
+def install() -> None:
+    check_config = TpuPlatform.check_and_update_config.__func__
+
+    def check_and_update_config(cls: type, vllm_config: Any) -> None:
+        _check_modes(vllm_config)
+        check_config(cls, vllm_config)
+
+    TpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+    around(InputProcessor, "process_inputs", _process_inputs)
+    # All that these do is refuse seeds, and under speculation min_p and logit_bias.
+    switch_off(TpuPlatform, "validate_request")
+    switch_off(VllmSamplingParams, "_validate_spec_decode")
+
+
+def _check_modes(config: Any) -> None:
+    parameters.capacities_of(config)
+    if config.additional_config.get("enable_continue_decode"):
+        if config.scheduler_config.async_scheduling:
+            _refuse_mode("enable_continue_decode with async scheduling", "Add --no-async-scheduling.")
+        if config.speculative_config:
+            _refuse_mode("enable_continue_decode with speculative decoding", "Choose one of them.")
+    if model := config.model_config:
+        if model.logprobs_mode.endswith("_logits"):
+            _refuse_mode(f"--logprobs-mode {model.logprobs_mode}", "Use raw_logprobs or processed_logprobs.")
+        if model.logits_processors:
+            _refuse_mode("--logits-processors", "Start vLLM without it.")
+
+
+def _refuse_mode(mode: str, remedy: str) -> None:
+    raise ValueError(f"tpu-spec refuses {mode}, because vLLM on TPU gives wrong results with it. {remedy}")
+
+
+def _process_inputs(process_inputs: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the finished request has its bad words as tokens, and the model's own stop tokens."""
+    request = process_inputs(processor, *args, **kwargs)
+    if request.sampling_params is not None:  # a pooling request has none
+        _check_runner_can_serve(request.sampling_params, processor.vllm_config)
+        _check_sampler_can_serve(request.sampling_params, processor.vllm_config)
+    return request
+
+
+def _check_runner_can_serve(params: Any, config: Any) -> None:
+    for name in _IGNORED_PARAMETERS:
+        if getattr(params, name, None) is not None:
+            raise Refusal(f"vLLM on TPU does not implement {name}. Leave it out.", parameter=name)
+    if params.prompt_logprobs is not None and (
+        config.speculative_config or config.model_config.is_multimodal_model
+    ):
+        raise Refusal(
+            "vLLM on TPU gives no prompt_logprobs with speculative decoding or a multimodal model. Leave it"
+            " out, with echo, or use a server of a text model that has no --speculative-config.",
+            parameter="prompt_logprobs",
+        )
+    if params.structured_outputs is not None and config.sharding_config.total_dp_size > 1:
+        raise Refusal(
+            "vLLM on TPU has no structured outputs with data parallelism inside one engine. Leave out"
+            " structured_outputs and response_format, or use a server that has no data parallelism.",
+            parameter="structured_outputs",
         )
 
 
-def convert(params: Any, vocab_size: int) -> SamplingParams:
-    """Returns the part of a vLLM `SamplingParams` that bears on the draw. vLLM itself ends the request."""
-    stops = params.all_stop_token_ids if params.min_tokens else ()
-    return SamplingParams(
-        temperature=0 if params.temperature < _GREEDY_BELOW else params.temperature,
-        allowed_token_ids=params.allowed_token_ids or None,
-        # A tokenizer may know ids that the model never gives.
-        bad_words_token_ids=[
-            word for word in params.bad_words_token_ids or () if word and max(word) < vocab_size
-        ],
-        stop_token_ids=[token for token in stops if 0 <= token < vocab_size],
-        **{name: getattr(params, name) for name in _SAME_FIELDS},
-    )
+def _check_sampler_can_serve(vllm_params: Any, config: Any) -> None:
+    vocab_size, capacities = config.model_config.get_vocab_size(), parameters.capacities_of(config)
+    try:
+        params = parameters.convert(vllm_params, vocab_size)
+        _check_capacities(params, capacities)
+        HostBatch(1, vocab_size, parameters.with_room_for(params, capacities)).add(0, params)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
 
 
-def check(vllm_params: Any, server: Server) -> None:
-    """Raises a ValueError that names the parameter, and the setting that is in its way."""
-    params = convert(vllm_params, server.vocab_size)
-    without_late_lists = dataclasses.replace(params, bad_words_token_ids=None, stop_token_ids=None)
-    HostBatch(1, server.vocab_size, CAPACITIES).add(0, without_late_lists)
-    if any(len(word.encode()) > _MAX_BAD_WORD_BYTES for word in vllm_params.bad_words or ()):
-        raise ValueError(f"Each of bad_words may have at most {_MAX_BAD_WORD_BYTES} bytes.")
-
-    need_tokens = [
-        name for name in _READ_OUTPUT_TOKENS if getattr(params, name) != getattr(SamplingParams, name)
-    ]
-    need_tokens += ["bad_words"] if vllm_params.bad_words or params.bad_words_token_ids else []
-    need_length = ["seed"] if params.seed is not None and params.temperature else []
-    need_length += ["min_tokens"] if params.min_tokens else []
-    if server.is_async:
-        remedy = "Start vLLM with --no-async-scheduling."
-        _refuse(need_tokens, "async scheduling, which samples before the last token is known", remedy)
-        if server.speculates or server.loops_on_device:
-            other = "speculative decoding" if server.speculates else "enable_continue_decode"
-            _refuse(
-                need_length, f"async scheduling and {other}, which leave the output's length unknown", remedy
-            )
-    if server.loops_on_device:
-        _refuse(need_tokens, "enable_continue_decode, whose loop keeps no history", "Start vLLM without it.")
-
-
-def _refuse(names: list[str], mode: str, remedy: str) -> None:
-    if names:
-        raise ValueError(f"{', '.join(names)} cannot be honoured exactly with {mode}. {remedy}")
+def _check_capacities(params: SamplingParams, capacities: Capacities) -> None:
+    """The other capacities grow."""
+    count, limit = len(params.logit_bias or ()), capacities.max_logit_bias
+    if count > limit:
+        setting = json.dumps({parameters.CONFIG_KEY: {"max_logit_bias": count}})
+        raise ValueError(
+            f"logit_bias has {count} entries, but this server takes {limit}. Send fewer, or start vLLM with"
+            f" --additional-config '{setting}'."
+        )
+    length, limit = max(map(len, params.bad_words_token_ids or ()), default=0), capacities.max_bad_word_length
+    if length > limit:
+        raise ValueError(f"One of bad_words has {length} tokens, but this server takes {limit}. Shorten it.")

@@ -1,99 +1,141 @@
-"""Stands in for tpu-inference's `sample`."""
+"""The host's side of a step: it maps the runner's rows to slots, and starts the device's programs."""
 
-import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import numpy as np
 from tpu_inference.layers.common.sharding import ShardingAxisName
 
-from tpu_spec import api
-from tpu_spec.integrations.vllm.batch import Drawn, Rows, SamplingMetadata, by_rank, mesh_axes
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
+from tpu_spec.integrations.vllm import parameters
+from tpu_spec.integrations.vllm.histories import PADDING_SLOT
+from tpu_spec.integrations.vllm.programs import ANY_DRAFT, Axes, Programs
+from tpu_spec.integrations.vllm.slots import Slots
+
+ByRank = Mapping[int, Sequence[str]]  # the ids of each data-parallel rank's requests, in row order
 
 
-def sample(
-    rng: jax.Array,
-    mesh: Mesh,
-    logits: jax.Array,  # [B, V]
-    tpu_sampling_metadata: SamplingMetadata,
-    allow_distributed_sampling: bool = True,
-) -> tuple[jax.Array, jax.Array]:  # i32[B], f32[B, V]
-    """Returns the tokens, and the logits: processed ones if `allow_distributed_sampling` is off."""
-    metadata = tpu_sampling_metadata
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (rng, logits)):
-        return _sample_traced(rng, mesh, logits, metadata, allow_distributed_sampling)
-    with jax.set_mesh(mesh):  # warm-up sets it and serving does not, and it is part of the compile key
-        rows, placed = metadata.rows_for_next_step(mesh, logits, len(logits)), as_compiled_for(mesh, logits)
-        token_ids = _draw(replicated(mesh, rng), mesh, placed, rows)
-        metadata.drawn = Drawn(token_ids, logits)
-        return token_ids, placed if allow_distributed_sampling else processed(mesh, placed, rows.meta)
+class Drawn(NamedTuple):
+    token_ids: jax.Array  # in the runner's layout
+    status: jax.Array  # i32[R]
+    slots: np.ndarray  # i32[R]
+    processed_logits: jax.Array | None
 
 
-def _sample_traced(
-    rng: jax.Array,
-    mesh: Mesh,
-    logits: jax.Array,
-    tpu_sampling_metadata: SamplingMetadata,
-    allow_distributed_sampling: bool = True,
-) -> tuple[jax.Array, jax.Array]:
-    """`sample` for the on-device loop, which passes the same metadata in every step."""
-    rows, step_keys = tpu_sampling_metadata.rows_on(mesh, *logits.shape), tpu_sampling_metadata.step_keys
-    if step_keys is None:  # some other loop: only the key tells its steps apart, so every row takes it in
-        rows = rows._replace(columns=rows.columns.at[:, 1].set(0))
-    else:
-        is_step = jnp.all(jax.random.key_data(step_keys) == jax.random.key_data(rng), axis=1)
-        step = jnp.argmax(is_step).astype(jnp.int32)
-        min_tokens_left = jnp.maximum(settings_of(rows.meta).min_tokens_left - step, 0)
-        rows = Rows(
-            with_settings(rows.meta, min_tokens_left=min_tokens_left), rows.columns.at[:, 0].add(step)
+class Sampler:
+    """One for each runner. `req_ids_dp` holds the newest step's requests."""
+
+    def __init__(self, runner: Any) -> None:
+        def present(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+            names = (names,) if isinstance(names, str) else names or ()
+            return tuple(name for name in names if name in runner.mesh.shape)
+
+        names, model = ShardingAxisName, runner.model_config
+        self.axes = Axes(runner.mesh, *map(present, (names.ATTN_DATA, names.MLP_DATA, names.MLP_TENSOR)))
+        self.programs = Programs(self.axes)
+        self.num_drafts = runner.input_batch.num_speculative_tokens
+        self.max_num_reqs = runner.max_num_reqs
+        self.req_ids_dp: ByRank = {rank: [] for rank in range(runner.dp_size)}
+        self.slots = Slots(
+            runner.mesh,
+            runner.max_num_reqs,
+            model.get_vocab_size(),
+            parameters.capacities_of(runner.vllm_config),
+            tokens_per_step=self.num_drafts + 1,
+            # Replicas share --seed, and must not give their requests the same seeds.
+            seed=f"{model.seed} {runner.parallel_config.data_parallel_index}",
         )
-    token_ids, logits = _draw(rng, mesh, logits, rows), logits.astype(jnp.float32)
-    return token_ids, logits if allow_distributed_sampling else processed(mesh, logits, rows.meta)
+
+    def begin_step(self, req_ids_dp: ByRank, states: Mapping[str, Any], scheduled: Mapping[str, int]) -> None:
+        """A request whose prompt goes on draws nothing, and has no slot."""
+        self.req_ids_dp = req_ids_dp
+        drawing = [
+            req_id for ids in req_ids_dp.values() for req_id in ids if draws(states[req_id], scheduled)
+        ]
+        self.slots.assign(drawing, states)
+
+    def slots_of_rows(self, num_rows: int) -> np.ndarray:  # i32[num_rows]
+        """Each rank has an equal share of the rows, and its requests come first in it."""
+        slots = np.full((len(self.req_ids_dp), num_rows // len(self.req_ids_dp)), PADDING_SLOT, np.int32)
+        for rank, req_ids in self.req_ids_dp.items():
+            slots[rank, : len(req_ids)] = [self.slots.slot_of.get(name, PADDING_SLOT) for name in req_ids]
+        return slots.reshape(-1)
+
+    def sample(self, logits: jax.Array, *, processes: bool) -> Drawn:  # [B, V]
+        slots = self.slots_of_rows(len(logits))
+        arguments = (self.slots.histories, self.placed(logits), slots)
+        processed = self.programs.process(*arguments) if processes else None
+        self.slots.histories, token_ids, status = self.programs.sample(*arguments)
+        return Drawn(token_ids, status, slots, processed)
+
+    def verify(
+        self,
+        logits: jax.Array,  # [T, V]: on each rank, request after request
+        draft_token_ids: jax.Array,  # i32[T], likewise
+        draft_counts: np.ndarray,  # i32[B]
+        required_drafts: Mapping[str, Sequence[int]],
+        *,
+        processes: bool,
+    ) -> Drawn:
+        """Verifies by the coupled method, which is exact for any drafter."""
+        counts = draft_counts.reshape(len(self.req_ids_dp), -1)
+        rows_per_rank = len(logits) // len(counts)
+        plan = self._plan(counts, rows_per_rank, required_drafts)
+        table = plan.reshape(-1, plan.shape[2])
+        arguments = (self.slots.histories, self.placed(logits), draft_token_ids, table)
+        processed = self.programs.process_drafted(*arguments) if processes else None
+        self.slots.histories, token_ids, status = self.programs.verify(*arguments)
+        arranged = self.programs.arrange(token_ids, self._runner_layout(counts, rows_per_rank, plan.shape[1]))
+        return Drawn(arranged, status, table[:, 0], processed)
+
+    def placed(self, logits: jax.Array) -> jax.Array:
+        """With prompt logprobs the runner shards its logits in another way than warm-up saw."""
+        return logits if logits.sharding == self.axes.logits else jax.device_put(logits, self.axes.logits)
+
+    def _plan(
+        self, counts: np.ndarray, rows_per_rank: int, required_drafts: Mapping[str, Sequence[int]]
+    ) -> np.ndarray:  # i32[ranks, entries, 3 + K]: the columns of `Plan`
+        num_ranks = len(counts)
+        # The size follows from the logits alone, so that few programs are compiled. Between ranks, one
+        # more entry owns the unused rows.
+        num_entries = min(rows_per_rank, self.max_num_reqs // num_ranks) + (num_ranks > 1)
+        plan = np.zeros((num_ranks, num_entries, 3 + self.num_drafts), np.int32)
+        plan[:, :, 0] = self.slots_of_rows(num_ranks * num_entries).reshape(num_ranks, -1)
+        plan[:, :, 3:] = ANY_DRAFT
+        for rank, req_ids in self.req_ids_dp.items():
+            own = counts[rank, : len(req_ids)]
+            plan[rank, : len(own), 1] = own + 1
+            plan[rank, : len(own), 2] = rank * rows_per_rank + np.cumsum(own) - own
+            if rank < num_ranks - 1:
+                plan[rank, -1, 1] = rows_per_rank - own.sum() - len(own)
+            for entry, req_id in enumerate(req_ids if required_drafts else ()):
+                if drafts := required_drafts.get(req_id):
+                    plan[rank, entry, 3 : 3 + len(drafts)] = drafts
+        return plan
+
+    def _runner_layout(self, counts: np.ndarray, rows_per_rank: int, num_entries: int) -> np.ndarray:
+        """The runner wants, for each rank, the token at each draft and then each request's bonus token."""
+        indices = np.full((len(counts), rows_per_rank + counts.shape[1]), -1, np.int32)
+        for rank, req_ids in self.req_ids_dp.items():
+            own = counts[rank, : len(req_ids)]
+            firsts = (rank * num_entries + np.arange(len(own))) * (self.num_drafts + 1)
+            indices[rank, : own.sum()] = np.repeat(firsts - (np.cumsum(own) - own), own) + np.arange(
+                own.sum()
+            )
+            indices[rank, rows_per_rank : rows_per_rank + len(own)] = firsts + own
+        return indices.reshape(-1)
 
 
-sample.__wrapped__ = _sample_traced  # type: ignore[attr-defined]
+def draws(state: Any, scheduled: Mapping[str, int]) -> bool:
+    return state.num_computed_tokens + scheduled[state.req_id] >= state.num_tokens
 
 
-def replicated(mesh: Mesh, array: jax.Array) -> jax.Array:
-    return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
+_samplers: weakref.WeakKeyDictionary[Any, Sampler] = weakref.WeakKeyDictionary()
 
 
-def as_compiled_for(mesh: Mesh, logits: jax.Array) -> jax.Array:
-    """Gives bonus logits, which come as whole rows in the model's dtype, the form that warm-up compiles."""
-    axes = (mesh_axes(mesh, names) for names in (ShardingAxisName.MLP_DATA, ShardingAxisName.MLP_TENSOR))
-    sharding = NamedSharding(mesh, PartitionSpec(*axes))
-    if logits.dtype == jnp.float32 and getattr(logits, "sharding", None) == sharding:
-        return logits
-    return _convert(jax.device_put(logits, sharding), sharding)
-
-
-@functools.partial(jax.jit, static_argnames="sharding")
-def _convert(logits: jax.Array, sharding: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(logits.astype(jnp.float32), sharding)
-
-
-@functools.partial(jax.jit, static_argnames="mesh")
-def _draw(rng: jax.Array, mesh: Mesh, logits: jax.Array, rows: Rows) -> jax.Array:  # i32[B]
-    vocab_axis = mesh_axes(mesh, ShardingAxisName.MLP_TENSOR)
-    meta = rows.keyed(rng, keeps_seed=rows.is_seeded)
-    token_ids = api.sample(logits, meta, rows.positions, mesh=mesh, vocab_axis=vocab_axis).token_ids
-    token_ids = jnp.where(token_ids >= 0, token_ids, rows.fallback_token_ids)
-    return jax.lax.with_sharding_constraint(token_ids, NamedSharding(mesh, PartitionSpec()))
-
-
-@functools.partial(jax.jit, static_argnames="mesh")
-def processed(mesh: Mesh, logits: jax.Array, meta: TPUSupportedSamplingMetadata) -> jax.Array:  # f32[B, V]
-    spec = PartitionSpec(*by_rank(mesh).spec, None)
-    return jax.shard_map(processed_rows, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(
-        logits, meta
-    )
-
-
-def processed_rows(logits: jax.Array, meta: TPUSupportedSamplingMetadata) -> jax.Array:  # f32[R, V]
-    """As in vLLM, a greedy row keeps every token."""
-    temperature = settings_of(meta).temperature
-    rows = api.processed_logits(
-        logits, with_settings(meta, temperature=jnp.where(temperature > 0, temperature, 1.0))
-    )
-    return jnp.pad(rows, ((0, 0), (0, logits.shape[1] - rows.shape[1])), constant_values=-jnp.inf)
+def sampler_of(runner: Any) -> Sampler:
+    if runner not in _samplers:
+        with jax.set_mesh(runner.mesh):
+            _samplers[runner] = Sampler(runner)
+    return _samplers[runner]

@@ -1,0 +1,136 @@
+"""A seeded request gets the same right answer in every mode of vLLM's own scheduler and runner."""
+
+import itertools
+
+import pytest
+
+from tests.integrations.real_vllm import engines, expected, tiny_models
+from tests.integrations.real_vllm.expected import check_all
+from tests.integrations.real_vllm.tiny_models import FREQUENT_IDS
+
+REQUESTS = expected.mixed_requests()
+PROCESSED = {"logprobs_mode": "processed_logprobs"}
+IN_CI = {"none-async-preempting-1", "ngram-sync-preempting-1", "eagle3-async-preempting-2"}
+WARMED_UP = {"eagle3-async-preempting-2", "ngram-sync-roomy-1", "dflash-async-preempting-1"}
+MODES = [
+    pytest.param(name, marks=() if name in IN_CI else pytest.mark.exhaustive)
+    for mode in itertools.product(
+        ("none", "ngram", "eagle3"), ("sync", "async"), ("roomy", "preempting"), "12"
+    )
+    if not (name := "-".join(mode)).startswith("ngram-async")  # vLLM refuses it
+] + [pytest.param("dflash-async-preempting-1", marks=pytest.mark.exhaustive)]
+
+
+@pytest.fixture(scope="module")
+def plain_answers(model):
+    return engines.run(model, REQUESTS, async_scheduling=False).answers
+
+
+def test_the_answers_are_those_of_an_independent_forward_pass(plain_answers):
+    check_all(REQUESTS, plain_answers)
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*REQUESTS[0], "regex"} - {"prompt", "max_tokens", "seed", "logprobs"})
+)
+def test_the_check_would_notice_a_parameter_that_is_ignored(plain_answers, name):
+    others = [{key: value for key, value in request.items() if key != name} for request in REQUESTS]
+    with pytest.raises(AssertionError):
+        check_all(others, plain_answers)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_gives_the_same_tokens(model, drafters, plain_answers, mode):
+    drafter, scheduling, memory, devices = mode.split("-")
+    run = engines.run(
+        model,
+        [*REQUESTS, expected.DEAD_END],
+        speculative_config=drafters[drafter],
+        async_scheduling=scheduling == "async",
+        tensor_parallel_size=int(devices),
+        warms_up=mode in WARMED_UP,
+        **engines.PREEMPTING if memory == "preempting" else {},
+    )
+    (*answers, dead_end), counters = run.answers, run.counters
+    check_all(REQUESTS, answers)
+    assert [each.token_ids for each in answers] == [each.token_ids for each in plain_answers]
+    assert (dead_end.token_ids, dead_end.finish_reason) == (FREQUENT_IDS[:1], "error")
+    assert "No token is left" in dead_end.stop_reason
+
+    assert (counters["num_preemptions"] > 0) == (memory == "preempting")
+    assert bool(run.late_compiles) == (mode not in WARMED_UP), run.late_compiles
+    if drafter != "none":
+        assert 0 < counters["spec_decode_num_accepted_tokens"] < counters["spec_decode_num_draft_tokens"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("drafter", ["none", "ngram", "eagle3"])
+def test_data_parallel_ranks_with_processed_logprobs(model, drafters, drafter):
+    requests = expected.mixed_requests(grammars=False)
+    run = engines.run(
+        model, requests, speculative_config=drafters[drafter], data_parallel_size=2, **PROCESSED
+    )
+    check_all(requests, run.answers, **PROCESSED)
+
+
+@pytest.mark.exhaustive
+def test_the_on_device_loop_takes_turns_with_ordinary_steps(model):
+    reads_history = ("repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words")
+    loopable = [
+        {name: value for name, value in request.items() if name not in reads_history}
+        for request in map(expected.with_every_parameter, range(8))
+    ]
+    requests = [*loopable[:3], *REQUESTS[:2], *loopable[3:]]
+    loop = {"enable_continue_decode": True, "max_decode_steps": 4, "tpu_spec": engines.SMALL_LISTS}
+    run = engines.run(
+        model, requests, async_scheduling=False, additional_config=loop, max_num_seqs=3, **PROCESSED
+    )
+    check_all(requests, run.answers, **PROCESSED)
+    assert "jit(append_loop)" in run.late_compiles  # so the loop ran
+
+
+def reset_the_cache_now_and_then(llm, step):
+    if step % 7 == 6 and step < 60:
+        assert llm.reset_prefix_cache(reset_running_requests=True)
+
+
+@pytest.mark.exhaustive
+def test_histories_outlive_dropped_tokens_and_outgrow_their_room(model):
+    small = {"tpu_spec": engines.SMALL_LISTS | {"max_distinct_output_tokens": 16}}
+    long_lists = {  # it joins while others run
+        "stop_token_ids": FREQUENT_IDS[:9],
+        "bad_words": ["".join(word) for word in itertools.product("JKL", repeat=4)][::2],
+    }
+    requests = [*REQUESTS[:8], expected.with_every_parameter(8) | long_lists, *REQUESTS[8:]]
+    run = engines.run(model, requests, before_step=reset_the_cache_now_and_then, additional_config=small)
+    check_all(requests, run.answers)
+    assert run.counters["num_preemptions"] > 0
+    assert "jit(widen_histories)" in run.late_compiles
+
+
+@pytest.mark.exhaustive
+def test_unseeded_requests_differ_from_each_other_and_follow_the_engines_seed(model):
+    requests = [{"prompt": FREQUENT_IDS, "max_tokens": 16, "ignore_eos": True}] * 4
+    first, again, other = (
+        [tuple(answer.token_ids) for answer in engines.run(model, requests, seed=seed).answers]
+        for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert len({*first, *other}) == 8
+
+
+@pytest.mark.parametrize("method", [pytest.param("eagle3", marks=pytest.mark.exhaustive), "dflash"])
+@pytest.mark.parametrize("without", [None, pytest.param("drafters", marks=pytest.mark.exhaustive)])
+def test_a_drafter_that_equals_its_target_has_every_draft_accepted(tmp_path, drafters, method, without):
+    target = tiny_models.write_target(tmp_path / "target", tiny_models.CONSTANT)
+    config = drafters[method]
+    if method == "eagle3":
+        config = config | {"model": tiny_models.write_eagle3(tmp_path / "head", tiny_models.CONSTANT)}
+    plain = {"prompt": FREQUENT_IDS[:3], "temperature": 1, "max_tokens": 40, "ignore_eos": True}
+    history = {"frequency_penalty": 0.5, "bad_words": ["AB", "CD", "EF"], "top_p": 0.9}
+    requests = [plain | seed | more for seed in ({}, {"seed": 1}) for more in ({}, history)]
+    run = engines.run(target, requests, speculative_config=config, dtype="bfloat16", without=without)
+    check_all(requests, run.answers, weights=tiny_models.CONSTANT)
+    accepted, drafted = (run.counters[f"spec_decode_num_{name}_tokens"] for name in ("accepted", "draft"))
+    assert drafted >= 100
+    assert accepted < drafted / 4 if without else accepted == drafted

@@ -1,0 +1,128 @@
+"""Samples inside the on-device loop of `enable_continue_decode`.
+
+The loop carries nothing from one of its steps to the next. So a batch that reads its own tokens, for a
+penalty or a bad word, takes ordinary steps.
+"""
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from tpu_inference.runner import compilation_manager, decode_loop, tpu_runner
+from tpu_inference.runner.compilation_manager import CompilationManager
+from tpu_inference.runner.tpu_runner import TPUModelRunner
+
+from tpu_spec.integrations.vllm import step
+from tpu_spec.integrations.vllm.histories import Histories
+from tpu_spec.integrations.vllm.hooks import around
+from tpu_spec.integrations.vllm.programs import Programs
+from tpu_spec.integrations.vllm.sampler import sampler_of
+from tpu_spec.metadata.params import has_penalties
+from tpu_spec.metadata.sampling_metadata import settings_of, with_settings
+
+# The runner that is calling the loop, and its step, which is None in warm-up.
+_caller: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar("caller")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _LoopMetadata:
+    histories: Histories
+    slots: jax.Array  # i32[B]
+    step_keys: jax.Array  # the loop tells its sampler nothing of the step but the step's key
+    logprobs: bool = dataclasses.field(metadata={"static": True})
+    eos_token_id: int = dataclasses.field(metadata={"static": True})
+    programs: Programs = dataclasses.field(metadata={"static": True})
+
+
+def install() -> None:
+    around(TPUModelRunner, "_execute_model", _choose_loop)
+    around(TPUModelRunner, "_execute_continue_decode", _serve)
+    around(CompilationManager, "_precompile_continue_decode", _warm_up)
+    around(tpu_runner, "continue_decode", _run_loop)
+    around(compilation_manager, "continue_decode", _run_loop)
+
+
+def _choose_loop(execute: Callable[..., Any], runner: Any, scheduler_output: Any, *args: Any) -> Any:
+    if runner.vllm_config.additional_config.get("enable_continue_decode"):
+        cached = scheduler_output.scheduled_cached_reqs
+        runner.enable_continue_decode = not scheduler_output.scheduled_new_reqs and all(
+            _can_loop(runner.requests[req_id], num_computed)
+            for req_id, num_computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+        )
+    return execute(runner, scheduler_output, *args)
+
+
+def _can_loop(state: Any, num_computed: int) -> bool:
+    params = state.sampling_params
+    return num_computed + 1 >= state.num_tokens and not (has_penalties(params) or params.bad_words_token_ids)
+
+
+def _serve(execute: Callable[..., Any], runner: Any, scheduler_output: Any) -> Any:
+    return _calling(runner, scheduler_output, lambda: execute(runner, scheduler_output))
+
+
+def _warm_up(precompile: Callable[..., None], manager: Any) -> None:
+    precompile(manager)
+    _calling(manager.runner, None, manager._flush_compilations)
+
+
+def _calling(runner: Any, scheduler_output: Any, function: Callable[[], Any]) -> Any:
+    token = _caller.set((runner, scheduler_output))
+    try:
+        return function()
+    finally:
+        _caller.reset(token)
+
+
+def _run_loop(loop: Callable[..., Any], **given: Any) -> Any:
+    (runner, scheduler_output), metadata = _caller.get(), given["sampling_metadata"]
+    sampler = step.begin_step(runner, metadata, scheduler_output) if scheduler_output else sampler_of(runner)
+    histories, whole, eos = sampler.slots.histories, sampler.axes.whole, given["eos_token_id"]
+    slots = sampler.slots_of_rows(len(given["init_state"].current_tokens))
+    keys, _ = decode_loop._split_rngs(
+        given["rng"], given["static_max_decode_steps"], given["max_decode_steps"]
+    )
+    given["sample_fn"] = _sample
+    given["sampling_metadata"] = _LoopMetadata(
+        histories, jax.device_put(slots, whole), keys, metadata.logprobs, (*eos, 0)[0], sampler.programs
+    )
+    token_ids, _, final_state, *_ = results = loop(**given)
+    sampler.slots.histories = append_loop(histories, slots, token_ids, final_state.step_counter, eos, whole)
+    return results
+
+
+def _sample(
+    key: jax.Array, mesh: Any, logits: jax.Array, metadata: _LoopMetadata, allow_distributed_sampling: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the tokens, and the logits: processed ones if `allow_distributed_sampling` is off."""
+    is_this_step = jnp.all(jax.random.key_data(metadata.step_keys) == jax.random.key_data(key)[None], axis=1)
+    index = jnp.argmax(is_this_step).astype(jnp.int32)
+    meta, positions = metadata.histories.take(metadata.slots)
+    meta = with_settings(meta, min_tokens_left=jnp.maximum(settings_of(meta).min_tokens_left - index, 0))
+    token_ids = metadata.programs.axes.sample(logits, Histories(meta, positions + index)).token_ids
+    return (
+        jnp.where(token_ids >= 0, token_ids, metadata.eos_token_id),
+        logits if allow_distributed_sampling else metadata.programs.processed(logits, meta),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("eos_token_ids", "whole"), donate_argnames="histories")
+def append_loop(
+    histories: Histories,
+    slots: jax.Array,  # i32[B]
+    token_ids: jax.Array,  # i32[steps, B]
+    num_steps: jax.Array,
+    eos_token_ids: tuple[int, ...],
+    whole: NamedSharding,
+) -> Histories:
+    """Appends what the runner keeps: each row's tokens up to its first end token."""
+    is_eos = jnp.isin(token_ids, jnp.array(eos_token_ids, jnp.int32)).astype(jnp.int32)
+    is_kept = (jnp.cumsum(is_eos, axis=0) == is_eos) & (jnp.arange(len(token_ids)) < num_steps)[:, None]
+    appended = histories.append(slots, jnp.where(is_kept, token_ids, -1).T)
+    return jax.lax.with_sharding_constraint(appended, whole)

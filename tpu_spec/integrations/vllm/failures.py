@@ -1,0 +1,73 @@
+"""Ends a request whose row has no token to give, and tells its client why.
+
+vLLM has no way for one row to fail. So the worker sends the row's `Status`, negated, in place of its last
+token, and the scheduler takes it out again.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.output_processor import RequestOutputCollector
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from tpu_spec.integrations.vllm.admission import Refusal
+from tpu_spec.integrations.vllm.hooks import around
+from tpu_spec.integrations.vllm.sampler import Drawn
+from tpu_spec.metadata.draw_params import Status
+
+_NO_TOKEN_LEFT = (
+    "No token is left to draw: together, allowed_token_ids, bad_words, logit_bias and the grammar ban every"
+    " one. Loosen one of them."
+)
+
+
+def install() -> None:
+    around(Scheduler, "_update_request_with_output", _update_request)
+    around(RequestOutputCollector, "put", _put)
+
+
+def marked(output: Any, drawn: Drawn, slot_of: Mapping[str, int]) -> Any:
+    """Returns the runner's output with its failures marked. An asynchronous one is marked when it is read."""
+    drawn.status.copy_to_host_async()
+    status, slots, slot_of = drawn.status, drawn.slots, dict(slot_of)
+
+    def mark(ready: Any) -> Any:
+        statuses = np.asarray(status)
+        for row in np.flatnonzero(statuses):
+            req_id = next(req_id for req_id, slot in slot_of.items() if slot == slots[row])
+            ready.sampled_token_ids[ready.req_id_to_index[req_id]][-1] = -int(statuses[row])
+        return ready
+
+    return _Later(output, mark) if isinstance(output, AsyncModelRunnerOutput) else mark(output)
+
+
+class _Later(AsyncModelRunnerOutput):
+    def __init__(self, output: Any, then: Callable[[Any], Any]) -> None:
+        self._output, self._then = output, then
+
+    def get_output(self) -> Any:
+        return self._then(self._output.get_output())
+
+
+def _update_request(
+    update: Callable[..., Any], scheduler: Any, request: Any, token_ids: list[int], *args: Any, **kwargs: Any
+) -> tuple[list[int], bool]:
+    if token_ids[-1] >= 0:
+        return update(scheduler, request, token_ids, *args, **kwargs)
+    status = Status(-token_ids[-1])
+    kept, has_stopped = update(scheduler, request, token_ids[:-1], *args, **kwargs)
+    if not has_stopped:
+        request.status, request.resumable = RequestStatus.FINISHED_ERROR, False
+        request.stop_reason = _NO_TOKEN_LEFT if status == Status.NO_TOKEN_LEFT else status.name
+    return kept, True
+
+
+def _put(put: Callable[..., None], collector: Any, output: Any) -> None:
+    """vLLM answers a request that ends in an error with a 500. This error is the client's."""
+    completions = getattr(output, "outputs", None)
+    if isinstance(completions, list) and any(each.stop_reason == _NO_TOKEN_LEFT for each in completions):
+        output = Refusal(_NO_TOKEN_LEFT)
+    put(collector, output)

@@ -1,0 +1,61 @@
+"""Reads vLLM's request parameters and the plug-in's settings."""
+
+import dataclasses
+from typing import Any
+
+from tpu_spec.metadata.layout import Capacities
+from tpu_spec.metadata.params import SamplingParams
+
+CONFIG_KEY = "tpu_spec"
+_GREEDY_BELOW = 1e-5  # vLLM's threshold
+_SAME_FIELDS = (
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "min_tokens",
+)
+# vLLM computes the logprobs itself.
+_CAPACITIES = Capacities(max_logprobs=1, max_logit_bias=1024, max_stop_token_ids=256, max_bad_word_length=255)
+_SETTINGS = [field.name for field in dataclasses.fields(Capacities) if field.name != "max_logprobs"]
+
+
+def convert(params: Any, vocab_size: int) -> SamplingParams:
+    """Returns the part of a vLLM `SamplingParams` that bears on the draw. vLLM itself ends the request."""
+    stops = params.all_stop_token_ids if params.min_tokens else ()
+    return SamplingParams(
+        temperature=0 if params.temperature < _GREEDY_BELOW else params.temperature,
+        allowed_token_ids=params.allowed_token_ids or None,
+        # A tokenizer may know ids that the model never gives.
+        bad_words_token_ids=[
+            word for word in params.bad_words_token_ids or () if word and max(word) < vocab_size
+        ],
+        stop_token_ids=[token for token in stops if 0 <= token < vocab_size],
+        **{name: getattr(params, name) for name in _SAME_FIELDS},
+    )
+
+
+def capacities_of(vllm_config: Any) -> Capacities:
+    """Returns the room for each request's lists, with what `--additional-config` says of it."""
+    given, model = vllm_config.additional_config.get(CONFIG_KEY, {}), vllm_config.model_config
+    if not isinstance(given, dict) or not given.keys() <= set(_SETTINGS):
+        raise ValueError(f"{CONFIG_KEY!r} in --additional-config may set {_SETTINGS}, but is {given!r}.")
+    # No output is longer than the model, and a quarter of this room is kept free.
+    outputs = min(_CAPACITIES.max_distinct_output_tokens, 2 * model.max_model_len) if model else 1
+    return dataclasses.replace(_CAPACITIES, **{"max_distinct_output_tokens": outputs} | given)
+
+
+def with_room_for(params: SamplingParams, capacities: Capacities) -> Capacities:
+    """Returns capacities that hold the request's stop tokens and bad words. They grow to powers of two."""
+    needs = {
+        "max_stop_token_ids": len(params.stop_token_ids or ()),
+        "max_bad_words_tokens": sum(map(len, params.bad_words_token_ids or ())),
+    }
+    grown = {
+        name: 1 << (need - 1).bit_length() for name, need in needs.items() if need > getattr(capacities, name)
+    }
+    return dataclasses.replace(capacities, **grown) if grown else capacities

@@ -1,0 +1,61 @@
+"""Compiles the plug-in's programs during vLLM's warm-up, in place of the samplers that they replace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tpu_inference.runner.compilation_manager import CompilationManager
+from tpu_inference.utils import to_jax_dtype
+
+from tpu_spec.integrations.vllm.hooks import around, switch_off
+from tpu_spec.integrations.vllm.mends import grammars
+from tpu_spec.integrations.vllm.sampler import sampler_of
+
+
+def install() -> None:
+    for replaced in ("sampling", "rejection_sampler", "process_and_extend_logits", "structured_decoding"):
+        switch_off(CompilationManager, f"_precompile_{replaced}")
+    around(CompilationManager, "_precompile_compute_logits", _warm_up)
+
+
+def _warm_up(precompile_logits: Callable[..., None], manager: Any) -> None:
+    precompile_logits(manager)
+    runner = manager.runner
+    sampler, num_ranks = sampler_of(runner), runner.dp_size
+    processes = runner.model_config.logprobs_mode == "processed_logprobs"
+    sampler.slots.warm_up()
+    for num_rows, request_counts in _buckets(runner).items():
+        logits = _blank_logits(runner, num_rows * num_ranks)
+        grammars.warm_up(runner, logits)
+        # Prompt logprobs make the runner hand over whole rows.
+        sampler.placed(jax.device_put(logits, sampler.axes.by_rank))
+        if not runner.speculative_config:
+            sampler.sample(logits, processes=processes)
+            continue
+        drafts = jnp.zeros(len(logits), jnp.int32, device=sampler.axes.by_rank)
+        for num_reqs in request_counts:
+            sampler.verify(logits, drafts, np.zeros(num_reqs * num_ranks, np.int32), {}, processes=processes)
+
+
+def _buckets(runner: Any) -> dict[int, list[int]]:
+    """Returns each padded number of rows that a rank can have, with its padded numbers of requests."""
+    request_counts = runner.num_reqs_paddings_per_dp
+    if not runner.speculative_config:
+        return {count: [count] for count in request_counts}
+    most_rows = runner.scheduler_config.max_num_seqs * (runner.speculative_config.num_speculative_tokens + 1)
+    largest = min((rows for rows in runner.num_logits_paddings if rows >= most_rows), default=most_rows)
+    return {rows: request_counts for rows in runner.num_logits_paddings if rows <= largest}
+
+
+def _blank_logits(runner: Any, num_rows: int) -> jax.Array:
+    hidden_size, dtype = runner.model_config.get_hidden_size(), to_jax_dtype(runner.model_config.dtype)
+    with runner.maybe_select_dummy_loras(runner.lora_config, np.array([num_rows], np.int32)):
+        logits = jax.eval_shape(
+            runner.compute_logits_fn,
+            runner.state_leaves,
+            jax.ShapeDtypeStruct((num_rows, hidden_size), dtype),
+            runner.lora_utils.extract_lora_metadata(),
+        )
+    return jnp.zeros(logits.shape, logits.dtype, device=sampler_of(runner).axes.logits)
