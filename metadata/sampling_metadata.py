@@ -133,6 +133,10 @@ class TPUSupportedSamplingMetadata:
         """
         if device_of(self) is None and not (tensors.is_tensor(token_ids) and token_ids.device.type != "cpu"):
             return self._appended(as_integers("token_ids", token_ids), None)
+        if tensors.is_being_compiled(token_ids) and token_ids.device == device_of(self):
+            from tpu_spec.metadata import history_operator
+
+            return self._appended(token_ids, history_operator.call)
         return tensors.call_uncompiled(self._advance_tensors, token_ids)
 
     def _advance_tensors(self, token_ids: Any) -> Self:

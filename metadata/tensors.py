@@ -22,6 +22,7 @@ _REGISTERING_PACKAGES = {"jax": "torchax", "xla": "torch_xla"}
 
 # The torch copies of each live JAX array, by the array's id. An entry goes with its array.
 _copies: dict[tuple[int, Any], Any] = {}
+_call_hidden: Any = None
 
 
 def is_tensor(value: Any) -> bool:
@@ -46,11 +47,20 @@ def as_torchax(array: jax.Array) -> Any:
     return sys.modules["torchax"].default_env().j2t_iso(array)
 
 
+def is_being_compiled(value: Any) -> bool:
+    """Whether `torch.compile` is tracing this tensor, on a device that has no graph of its own."""
+    is_traced = is_tensor(value) and sys.modules["torch"].compiler.is_compiling()
+    return is_traced and value.device.type in ("cpu", "cuda")
+
+
 def call_uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls a function that `torch.compile` must not look into, as it cannot follow JAX."""
-    if "torch._dynamo" in sys.modules:
-        function = sys.modules["torch"].compiler.disable(function)
-    return function(*args, **kwargs)
+    global _call_hidden
+    if "torch._dynamo" not in sys.modules:
+        return function(*args, **kwargs)
+    if _call_hidden is None:  # once, as wrapping takes longer than a call on a GPU
+        _call_hidden = sys.modules["torch"].compiler.disable(lambda f, /, *a, **k: f(*a, **k))
+    return _call_hidden(function, *args, **kwargs)
 
 
 def parse_device(name: str, device: Any) -> Any:

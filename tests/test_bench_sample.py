@@ -1,6 +1,9 @@
 """`tpu-spec bench sample`, and the sorting sampler that it compares with."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import ml_dtypes
@@ -30,11 +33,25 @@ def test_it_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_it_splits_a_vocabulary_that_the_chips_do_not_divide():
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=2"
+    command = "bench sample --vocab-size=255 --batch-size=2 --case=bad-words --tensor-parallel-size=2"
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tpu_spec", *command.split()],
+        env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"},
+        text=True,
+    )
+    assert printed.startswith("2 x cpu, 255 synthetic")
+    assert float(printed.splitlines()[-1].split()[2].replace(",", "")) > 0
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
         ("--logits=absent.npy", "absent.npy"),
         ("--batch-size=0", "--batch-size"),
+        ("--tensor-parallel-size=99", "--tensor-parallel-size"),
         ("--plot=a.txt", "must end in"),
     ],
 )

@@ -18,6 +18,7 @@ from tpu_spec import (
     verify,
 )
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
+from tpu_spec.backends import probe
 from tpu_spec.metadata import tensors
 
 torch = pytest.importorskip("torch")
@@ -111,6 +112,34 @@ def test_a_wrong_shape_or_back_end_is_refused(device):
         sample(logits[:, 1:], meta, positions)
     with pytest.raises(ValueError, match="implementation='pallas'"):
         sample(logits, meta, positions, implementation="pallas")
+
+
+def test_a_layout_that_was_seen_serves_new_tensors_and_another_gets_its_own(device):
+    rng = np.random.default_rng(0)
+    params = [SamplingParams(top_k=5, seed=seed) for seed in range(ROWS)]
+    meta, on_host = (Metadata.from_params(params, ROWS, VOCAB, device=place) for place in (device, None))
+    wide = tensors.from_numpy(rng.normal(size=(ROWS, 2 * VOCAB + 16)).astype(ml_dtypes.bfloat16), device)
+    positions = torch.arange(2 * ROWS, dtype=torch.int32, device=device)[::2]
+    for logits in (wide[:, :VOCAB], wide[:, 16 : VOCAB + 16], wide[:, 1 : VOCAB + 1], wide[:, :-16:2]):
+        as_array = logits.float().cpu().numpy().astype(ml_dtypes.bfloat16)
+        expected = sample(as_array, on_host, positions.cpu().numpy(), implementation="reference")
+        assert_same(sample(logits, meta, positions, implementation="triton"), expected, device)
+
+
+def test_kernels_that_fail_the_probe_are_refused_unless_named(device, monkeypatch):
+    from tpu_spec.integrations import torch_cuda
+
+    logits, requests, positions, expected = probe.known_case(np.dtype(ml_dtypes.bfloat16), 48, 4)
+    monkeypatch.setattr(probe, "known_case", lambda *_: (logits, requests, positions, np.add(expected, 1)))
+    torch_cuda._probe.cache_clear()
+    arguments = (
+        tensors.from_numpy(logits, device),
+        Metadata.from_params(**requests, device=device),
+        positions,
+    )
+    with pytest.raises(RuntimeError, match=r"failed their trial on 48 torch\.bfloat16 logits"):
+        sample(*arguments)
+    assert sample(*arguments, implementation="triton").token_ids.tolist() == list(expected)
 
 
 @pytest.mark.gpu

@@ -22,9 +22,8 @@ def _pallas(logits: jax.Array, params: DrawParams, vocab_size: int, *, interpret
 
 
 def _triton(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
-    from tpu_spec.triton_kernels import jax_call  # optional, and it loads torch
-
-    return jax_call.draw(logits, params, vocab_size)
+    """The kernels take whole calls only: see `sampling.gpu_call`."""
+    return xla.draw(logits, params, vocab_size)
 
 
 def _by_platform(**draws: Draw) -> Draw:
@@ -87,8 +86,8 @@ def _fastest(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Arra
 
 
 def _why_no_triton() -> str | None:
-    if missing := [name for name in ("triton", "torch") if importlib.util.find_spec(name) is None]:
-        return f"needs {' and '.join(missing)}"
+    if importlib.util.find_spec("triton") is None:
+        return "needs triton"
     from tpu_spec.triton_kernels import jax_call
 
     return jax_call.why_unavailable()

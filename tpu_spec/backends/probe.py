@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,8 @@ import jax
 import numpy as np
 
 from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.sampling import reference
 
 Draw = Callable[[jax.Array, DrawParams, int], jax.Array]
@@ -71,3 +74,16 @@ def _known_input(dtype: np.dtype, vocab_size: int) -> tuple[Any, DrawParams]:
     top_k = np.where(top_k < vocab_size, top_k, 0).astype(np.int32)
     keys = rng.integers(0, 2**32, (2, _NUM_ROWS), np.uint32)
     return logits, DrawParams._make([scale, min_score, top_p, top_k, *keys])
+
+
+def known_case(dtype: Any, vocab_size: int, num_rows: int = 20) -> tuple[Any, dict[str, Any], Any, Any]:
+    """Returns logits, the arguments of `from_params`, positions, and the reference's tokens."""
+    logits = np.random.default_rng(0).normal(0, 3, (num_rows, vocab_size)).astype(dtype)
+    params = [SamplingParams(top_k=row % 3 * 20, top_p=0.93, seed=row) for row in range(num_rows)]
+    requests: dict[str, Any] = {"params": params, "padded_num_reqs": num_rows, "vocab_size": vocab_size}
+    positions = np.arange(num_rows, dtype=np.int32)
+    sample = importlib.import_module("tpu_spec.api").sample
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        meta = TPUSupportedSamplingMetadata.from_params(**requests)
+        drawn = sample(logits, meta, positions, implementation="reference")
+    return logits, requests, positions, np.asarray(drawn.token_ids)

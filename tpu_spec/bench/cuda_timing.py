@@ -1,35 +1,24 @@
-"""Times samplers on torch CUDA tensors: the median of 7 replays of a CUDA graph of 10 calls."""
+"""Times samplers on torch CUDA tensors, in a CUDA graph and called one by one."""
 
 import functools
-import importlib.util
 import statistics
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import torch
 import triton
 import triton.language as tl
 
 import tpu_spec
-from tpu_spec.bench.sampler_tasks import FLOOR, OURS, SORTING, Task
+from tpu_spec.bench import cuda_peers, jax_timing
+from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, SORTING, Task
 from tpu_spec.metadata import tensors
 
-_CALLS, _REPLAYS = 10, 7
+_CALLS, _EAGER_CALLS, _REPLAYS = 10, 100, 7
 _CHUNK = tl.constexpr(4096)
 _DEVICE = "cuda"
-
-
-class _Columns(NamedTuple):
-    """Per-row tensors. As in vLLM, a filter that no row uses is None, and a top-k that is off is V."""
-
-    temperature: Any  # 1 for a greedy row
-    top_k: Any  # 1 for a greedy row among random ones
-    top_p: Any
-    min_p: Any
-    is_greedy: bool
-    zeros: Any
-    rows: Any
-    positions: list[Any]
 
 
 def device_name() -> str:
@@ -43,44 +32,39 @@ def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[],
         x if x is None else tensors.from_numpy(x, _DEVICE) for x in (task.drafts, task.draft_logits)
     )
     meta = tpu_spec.TPUSupportedSamplingMetadata.from_params(**task.requests, device=_DEVICE)
-    columns = _columns(task)
+    positions = [
+        torch.full((len(logits),), 8 * step, dtype=torch.int32, device=_DEVICE) for step in range(_CALLS)
+    ]
 
     def ours(step: int) -> Any:
         if drafts is None:
-            return tpu_spec.sample(logits, meta, columns.positions[step], implementation=implementation)
+            return tpu_spec.sample(logits, meta, positions[step], implementation=implementation)
         options: dict[str, Any] = {"draft_logits": draft_logits, "method": task.case}
         return tpu_spec.verify(
-            logits, drafts, meta, columns.positions[step], implementation=implementation, **options
+            logits, drafts, meta, positions[step], implementation=implementation, **options
         )
 
-    calls: dict[str, Callable[[int], Any]] = {OURS: ours, FLOOR: lambda _: _read(logits)}
-    rivals = {
-        SORTING: ("torch", _sorting),
-        "FlashInfer": ("flashinfer", _flashinfer),
-        "vLLM": ("vllm", _vllm),
+    timers = {OURS: functools.partial(_in_a_graph, ours), EAGER: functools.partial(_eagerly, ours)}
+    if jax.default_backend() == "gpu":
+        timers[IN_JIT] = functools.partial(jax_timing.time_ours, task, implementation)
+    timers[FLOOR] = functools.partial(_in_a_graph, lambda _: _read(logits))
+    if not task.has_rivals:
+        return timers
+    working_paths: list[cuda_peers.Path] = []
+
+    def fastest(paths_of: Callable[[], list[cuda_peers.Path]], is_package: bool) -> float:
+        paths = paths_of()
+        seconds = min(map(_in_a_graph, paths))
+        working_paths.extend(paths if is_package else [])
+        return seconds
+
+    peers = cuda_peers.installed(task, logits, positions)
+    timers |= {
+        name: functools.partial(fastest, paths_of, name != SORTING) for name, paths_of in peers.items()
     }
-    for name, (package, rival) in rivals.items():
-        if task.has_rivals and importlib.util.find_spec(package):
-            calls[name] = functools.partial(rival, logits, columns)
-    return {name: functools.partial(_seconds_per_call, call) for name, call in calls.items()}
-
-
-def _columns(task: Task) -> _Columns:
-    names = ("temperature", "top_k", "top_p", "min_p")
-    temperature, top_k, top_p, min_p = (torch.tensor(task.column(name), device=_DEVICE) for name in names)
-    is_greedy, rows = temperature == 0, torch.arange(len(temperature), dtype=torch.int32, device=_DEVICE)
-    return _Columns(
-        temperature=torch.where(is_greedy, 1.0, temperature),
-        top_k=torch.where(is_greedy, 1, torch.where(top_k > 0, top_k, task.logits.shape[-1]))
-        if top_k.any()
-        else None,
-        top_p=top_p if (top_p < 1).any() else None,
-        min_p=min_p,
-        is_greedy=bool(is_greedy.all()),
-        zeros=torch.zeros_like(temperature),
-        rows=rows,
-        positions=[torch.full_like(rows, 8 * step) for step in range(_CALLS)],
-    )
+    if peers.keys() != {SORTING}:
+        timers[EAGER_PEER] = lambda: min(map(_eagerly, working_paths))
+    return timers
 
 
 @triton.jit
@@ -97,52 +81,20 @@ def _read(logits: Any) -> Any:
     return results
 
 
-def _sorting(logits: Any, columns: _Columns, step: int) -> Any:
-    ranked, ids = (logits.float() / columns.temperature[:, None]).sort(dim=1, descending=True)
-    masses = (ranked - ranked[:, :1]).exp()
-    masses *= masses >= columns.min_p[:, None]
-    if columns.top_k is not None:
-        masses *= torch.arange(logits.shape[1], device=_DEVICE) < columns.top_k[:, None]
-    if columns.top_p is not None:
-        running = masses.cumsum(dim=1)
-        masses *= running - masses < columns.top_p[:, None] * running[:, -1:]
-    scores = masses if columns.is_greedy else masses / torch.empty_like(masses).exponential_()
-    return ids.gather(1, scores.argmax(dim=1, keepdim=True))
+def _eagerly(call: Callable[[int], Any]) -> float:
+    """Returns the seconds a call of a Python loop, which waits for the device only at its end."""
+    seconds = []
+    for _ in range(_REPLAYS):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for step in range(_EAGER_CALLS):
+            call(step % _CALLS)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds) / _EAGER_CALLS
 
 
-def _flashinfer(logits: Any, columns: _Columns, step: int) -> Any:
-    """It has no min-p beside the other filters, and leaves it out."""
-    peer, noise = importlib.import_module("flashinfer.sampling"), {"seed": step + 1, "offset": 0}
-    if columns.is_greedy:
-        return logits.argmax(dim=1)
-    if columns.top_k is not None:
-        scaled = logits / columns.temperature[:, None]
-        return peer.top_k_top_p_sampling_from_logits(scaled, columns.top_k, columns.top_p, **noise)
-    probabilities = peer.softmax(logits, columns.temperature)
-    if columns.top_p is None:
-        return peer.sampling_from_probs(probabilities, **noise)
-    return peer.top_p_sampling_from_probs(probabilities, columns.top_p, **noise)
-
-
-def _vllm(logits: Any, columns: _Columns, step: int) -> Any:
-    """Its Triton mask, then its Gumbel kernel. Min-p is left out."""
-    masks = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
-    draws = importlib.import_module("vllm.v1.worker.gpu.sample.gumbel")
-    is_filtered = columns.top_k is not None or columns.top_p is not None
-    if is_filtered:
-        logits = masks.apply_top_k_top_p_triton(
-            logits / columns.temperature[:, None], columns.top_k, columns.top_p
-        )
-    temperature, positions = (
-        columns.zeros if columns.is_greedy else columns.temperature,
-        columns.positions[step],
-    )
-    return draws.gumbel_sample(
-        logits, columns.rows, temperature, columns.rows, positions, not is_filtered, False
-    )
-
-
-def _seconds_per_call(call: Callable[[int], Any]) -> float:
+def _in_a_graph(call: Callable[[int], Any]) -> float:
     call(0)  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tpu_spec.bench.sampler_tasks import FLOOR, OURS, VERIFY_BASELINE
+from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, VERIFY_BASELINE
 from tpu_spec.bench.table import align
 from tpu_spec.call import METHODS
 
 # The case that each of these adds work to.
-_BASELINES = {"extras": "top-k"} | dict.fromkeys(METHODS, VERIFY_BASELINE)
+_BASELINES = {
+    "extras": "top-k",
+    "bad-words": "top-k",
+    **dict.fromkeys(METHODS, VERIFY_BASELINE),
+}
+_WITH_DISPATCH = (EAGER, IN_JIT, EAGER_PEER)
 
 
 class Timing(NamedTuple):
@@ -23,7 +28,8 @@ def format_table(timings: Sequence[Timing]) -> str:
     ours = {(timing.case, timing.batch_size): timing.microseconds.get(OURS) for timing in timings}
     rows = [("case", "batch", *names, "x one read", "fastest rival / ours", "x its baseline")]
     for case, batch_size, times in timings:
-        rival = min((time for name, time in times.items() if name not in (OURS, FLOOR)), default=None)
+        rivals = (time for name, time in times.items() if name not in (OURS, FLOOR, *_WITH_DISPATCH))
+        rival = min(rivals, default=None)
         own, baseline = times.get(OURS), ours.get((_BASELINES.get(case, ""), batch_size))
         ratios = (_ratio(own, times.get(FLOOR)), _ratio(rival, own), _ratio(own, baseline))
         rows.append(
@@ -41,6 +47,7 @@ def save_plot(timings: Sequence[Timing], title: str, path: Path) -> None:
 
     cases = list(dict.fromkeys(timing.case for timing in timings))
     names = list(dict.fromkeys(name for timing in timings for name in timing.microseconds))
+    names = [name for name in names if name not in _WITH_DISPATCH]
     num_rows, num_columns = -(-len(cases) // 4), min(len(cases), 4)
     figure = Figure(figsize=(max(3.2 * num_columns, 6.4), 2.8 * num_rows + 0.9), layout="constrained")
     lines = {}

@@ -13,6 +13,8 @@ NUM_DRAFTS = 4
 VERIFY_BASELINE = "rows-of-verify"
 CASE_NAMES = (*workloads.CASES, VERIFY_BASELINE, *METHODS)
 OURS, FLOOR, SORTING = "tpu-spec", "one read", "sorting"
+# On CUDA those are times in a graph. These say what an ordinary call costs.
+EAGER, IN_JIT, EAGER_PEER = "tpu-spec eager", "tpu-spec jax.jit", "fastest peer eager"
 _DISTINCT_ROWS = 64
 
 
@@ -36,9 +38,14 @@ class Task(NamedTuple):
 
 
 def tasks(
-    rows: np.ndarray, cases: Sequence[str], batch_sizes: Sequence[int], vocab_size: int
+    rows: np.ndarray,
+    cases: Sequence[str],
+    batch_sizes: Sequence[int],
+    vocab_size: int,
+    *,
+    keep_ids: bool = False,
 ) -> Iterator[Task]:
-    pool = workloads.widen(rows, _DISTINCT_ROWS, vocab_size)
+    pool = workloads.widen(rows, _DISTINCT_ROWS, vocab_size, keep_ids=keep_ids)
     for name in cases:
         case = workloads.CASES.get(name, workloads.CASES["top-k"])
         target = case.reshape(pool)

@@ -1,16 +1,19 @@
 """`tpu-spec bench sample`."""
 
 import argparse
+import functools
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
+import jax
 from tqdm import tqdm
 
 from tpu_spec.backends import choice, probe
-from tpu_spec.bench import sampler_report, sampler_tasks, workloads
+from tpu_spec.bench import jax_timing, sampler_report, sampler_tasks, workloads
 from tpu_spec.cli import report_files
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
@@ -40,6 +43,13 @@ def register(benchmarks: Any) -> None:
         help="default all",
     )
     add("--implementation", choices=choice.IMPLEMENTATIONS, help="default: the device's fastest")
+    add(
+        "--tensor-parallel-size",
+        type=int,
+        default=1,
+        metavar="N",
+        help="split the vocabulary over N chips; the rows then keep their ids (default 1)",
+    )
     report_files.add_flags(parser)
     parser.set_defaults(run=run)
 
@@ -49,25 +59,32 @@ def run(arguments: argparse.Namespace) -> int:
     vocab_size = parse_integer("--vocab-size", arguments.vocab_size, low=1, high=MAX_VOCAB_SIZE)
     batch_sizes = [parse_integer("--batch-size", size, low=1) for size in arguments.batch_size]
     rows = workloads.load_rows(arguments.logits) if arguments.logits else workloads.synthetic_rows()
-    timer = _timer(arguments.implementation)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX and torch share a GPU here
+    num_chips = parse_integer(
+        "--tensor-parallel-size", arguments.tensor_parallel_size, low=1, high=jax.local_device_count()
+    )
+    mesh = jax_timing.mesh_of(num_chips)
+    timer = jax_timing if mesh is not None else _timer(arguments.implementation)
+    contenders = timer.contenders if mesh is None else functools.partial(jax_timing.contenders, mesh=mesh)
 
     timings = []
-    tasks = sampler_tasks.tasks(rows, arguments.case, batch_sizes, vocab_size)
+    tasks = sampler_tasks.tasks(rows, arguments.case, batch_sizes, vocab_size, keep_ids=mesh is not None)
     for task in tqdm(tasks, total=len(arguments.case) * len(batch_sizes), disable=None, leave=False):
         times = {}
-        for name, seconds_per_call in timer.contenders(task, arguments.implementation).items():
+        for name, seconds_per_call in contenders(task, arguments.implementation).items():
             try:
                 times[name] = seconds_per_call() * 1e6
             except Exception as error:  # a peer of another version must not end the run
-                if name == sampler_tasks.OURS:
+                if name.startswith(sampler_tasks.OURS):
                     raise
                 tqdm.write(f"{name} is left out of {task.case}: {probe.describe(error)}", file=sys.stderr)
         timings.append(sampler_report.Timing(task.case, task.batch_size, times))
 
     kind = "real" if arguments.logits else "synthetic"
-    title = f"{timer.device_name()}, {vocab_size:,} {kind} bfloat16 logits a row"
+    device = timer.device_name() if mesh is None else f"{num_chips} x {timer.device_name()}"
+    title = f"{device}, {vocab_size:,} {kind} bfloat16 logits a row"
     print(f"{title}. Microseconds a call.", sampler_report.format_table(timings), sep="\n\n")
-    report_files.write_json(arguments, device=timer.device_name(), timings=[row._asdict() for row in timings])
+    report_files.write_json(arguments, device=device, timings=[row._asdict() for row in timings])
     if arguments.plot:
         sampler_report.save_plot(timings, title, arguments.plot)
     return 0
@@ -80,4 +97,4 @@ def _timer(implementation: str | None) -> Any:
 
         if torch.cuda.is_available():
             return importlib.import_module("tpu_spec.bench.cuda_timing")
-    return importlib.import_module("tpu_spec.bench.jax_timing")
+    return jax_timing

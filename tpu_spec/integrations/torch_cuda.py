@@ -8,60 +8,121 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
+from tpu_spec import api
+from tpu_spec.arguments import check_meta, parse_word
+from tpu_spec.backends import probe
+from tpu_spec.call import Call, Options
+from tpu_spec.integrations.torch_shapes import ShapedCall
 from tpu_spec.metadata import tensors
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 from tpu_spec.metadata.ragged import GatheredDrafts
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, packed_of, tables_of
 from tpu_spec.triton_kernels import history
-from tpu_spec.triton_kernels.launch import Inputs, Plan, launch, scratch_shape
+from tpu_spec.triton_kernels.launch import ALIGNMENT
+from tpu_spec.triton_kernels.torch_call import Launcher, in_rows
+
+_HAS_ROWS = [name in ("grammar_bitmask", "draft_logits") for name in Call._fields[2:]]
+_MOST_LAUNCHERS = 4096
+_launchers: dict[tuple[Any, ...], Launcher] = {}
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    if (implementation := arguments.get("implementation")) not in (None, "triton"):
-        raise ValueError(f"{implementation=} cannot run on torch CUDA tensors. Use None or 'triton'.")
-    leaves, structure = jax.tree.flatten(arguments)
-    described = tuple((leaf.shape, leaf.dtype) if tensors.is_tensor(leaf) else leaf for leaf in leaves)
-    shapes = _result_shapes(function, structure, described)
     first = next(iter(arguments.values()))
     with torch.cuda.device_of(first):
-        if function.__name__ == "append_tokens":
-            return history.append_tokens(**arguments)
-        if function.__name__ == "gather_drafts":
-            return _gather_drafts(**arguments)
-        inputs, plan = _describe(first, arguments)
-        results = jax.tree.map(lambda x: first.new_empty(x.shape, dtype=getattr(torch, x.dtype.name)), shapes)
-        launch(inputs, plan, results, first.new_empty(scratch_shape(inputs, plan), dtype=torch.int32))
-        return results
+        if "meta" in arguments:
+            return _draw(function, first, arguments)
+        _result_shapes(ShapedCall.of(function, arguments)[0])
+        return (_gather_drafts if "input_ids" in arguments else history.append_tokens)(**arguments)
+
+
+def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[str, Any]) -> Any:
+    """Runs `sample`, `verify` or `processed_logits`. Each microsecond here is one of the call."""
+    meta, get = arguments["meta"], arguments.get
+    num_requests, stream = check_meta(meta), get("stream", 0)
+    if type(stream) is int:
+        stream = _same_for_all(parse_word("stream", stream), num_requests, logits) if stream else None
+    drafts, draft_logits, grammar = get("draft_token_ids"), get("draft_logits"), get("grammar_bitmask")
+    positions = get("positions") if "positions" in arguments else _same_for_all(0, num_requests, logits)
+    others = (positions, grammar, stream, drafts, draft_logits, get("cu_num_logits"), get("in_prefill"))
+    logits, others = in_rows(logits), tuple(map(_laid_out, others, _HAS_ROWS))
+    settings = (get("method"), get("logprobs_mode"), get("max_chunk_bytes"), get("implementation"))
+    layouts = [_layout(x) if isinstance(x, torch.Tensor) else x for x in (logits, *others)]
+    key = (function, logits.device, num_requests, meta.vocab_size, meta.capacities, *settings, *layouts)
+
+    if (launcher := _launchers.get(key)) is None:
+        if len(_launchers) >= _MOST_LAUNCHERS:
+            _launchers.clear()
+        launcher = _launchers[key] = _checked_launcher(function, arguments, Call(logits, meta, *others))
+    tables = map(torch.Tensor.contiguous, (packed_of(meta), *tables_of(meta)))
+    results = launcher([logits, *tables, *(tensor for tensor in others if tensor is not None)])
+    return (results, logits.new_zeros((), dtype=torch.int32)) if get("count_fallbacks") else results
+
+
+def _laid_out(value: Any, has_rows: bool) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return in_rows(value) if has_rows else value.contiguous()
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _same_for_all(value: Any, num_requests: int, logits: torch.Tensor) -> torch.Tensor:
+    return logits.new_full((num_requests,), int(value), dtype=torch.int32)
+
+
+def _checked_launcher(function: Callable[..., Any], arguments: dict[str, Any], call: Call) -> Launcher:
+    if (implementation := arguments.get("implementation")) not in (None, "triton"):
+        raise ValueError(f"{implementation=} cannot run on torch CUDA tensors. Use None or 'triton'.")
+    if type(arguments.get("stream")) is int:  # JAX would put a number on its own device
+        arguments = arguments | {"stream": torch.empty(call.meta.padded_num_reqs, dtype=torch.int32)}
+    shaped = ShapedCall.of(function, {name: x for name, x in arguments.items() if name != "count_fallbacks"})
+    result_shapes = _result_shapes(shaped[0])
+    options = Options(
+        vocab_size=call.meta.vocab_size or call.logits.shape[-1],
+        logprobs_mode=arguments.get("logprobs_mode", "processed"),
+        max_chunk_bytes=int(arguments.get("max_chunk_bytes", DEFAULT_CHUNK_BYTES)),
+        method=arguments.get("method"),
+        gives_logits="positions" not in arguments,
+    )
+    # The probe waits for the device, which would end a graph's capture.
+    is_capturing = call.logits.is_cuda and torch.cuda.is_current_stream_capturing()
+    if implementation is None and not options.gives_logits and not is_capturing:
+        _probe(call.logits.dtype, options.vocab_size, call.logits.device)
+    return Launcher(
+        call._replace(meta=jax.tree.map(torch.Tensor.contiguous, call.meta)), options, result_shapes
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_shapes(function: Callable[..., Any], structure: Any, described: tuple[Any, ...]) -> Any:
-    def of_arrays(*arrays: jax.Array) -> Any:
-        supply = iter(arrays)
-        arguments = structure.unflatten([next(supply) if type(leaf) is tuple else leaf for leaf in described])
-        return function(**arguments | ({"implementation": "xla"} if "implementation" in arguments else {}))
-
-    arrays = (leaf for leaf in described if type(leaf) is tuple)
-    shapes = [jax.ShapeDtypeStruct(shape, str(dtype).removeprefix("torch.")) for shape, dtype in arrays]
-    return jax.eval_shape(of_arrays, *shapes)
+def _result_shapes(shaped: ShapedCall) -> Any:
+    return jax.eval_shape(functools.partial(shaped.apply, implementation="xla"), *shaped.shapes)
 
 
-def _describe(logits: torch.Tensor, arguments: dict[str, Any]) -> tuple[Inputs, Plan]:
-    drafts, method = arguments.get("draft_token_ids"), arguments.get("method")
-    fields = {name: arguments.get(name) for name in Inputs._fields} | {"logits": logits, "drafts": drafts}
-    if method == "coupled" or (drafts is not None and not drafts.numel()):
-        fields["draft_logits"] = None
-    if keeps_logits := "positions" not in arguments:
-        fields["positions"] = fields["stream"] = logits.new_zeros(len(logits), dtype=torch.int32)
-    plan = Plan(
-        vocab_size=arguments["meta"].vocab_size or logits.shape[-1],
-        logprobs_mode=arguments.get("logprobs_mode", "processed"),
-        max_chunk_bytes=arguments.get("max_chunk_bytes", DEFAULT_CHUNK_BYTES),
-        method=method,
-        gives_logits=keeps_logits,
+@functools.cache
+def _probe(dtype: torch.dtype, vocab_size: int, device: torch.device) -> None:
+    """Raises unless the kernels draw the reference's tokens. CUDA tensors have no other back end."""
+    logits, requests, positions, expected = probe.known_case(
+        jnp.dtype(str(dtype).removeprefix("torch.")), vocab_size
     )
-    return Inputs(**fields), plan
+    arguments = {
+        "logits": tensors.from_numpy(logits.astype("float32"), device).to(dtype),
+        "meta": TPUSupportedSamplingMetadata.from_params(**requests, device=device),
+        "positions": tensors.to_device("positions", positions, device),
+        "implementation": "triton",
+        "logprobs_mode": "raw",
+    }
+    drawn = call(api.sample, arguments).token_ids.tolist()
+    if drawn != list(expected):
+        raise RuntimeError(
+            f"The Triton kernels failed their trial on {vocab_size} {dtype} logits: they drew {drawn} in"
+            f" place of {list(map(int, expected))}. Please report this, with the output of `tpu-spec check`."
+            " Until then, sample from CPU tensors."
+        )
 
 
 def _gather_drafts(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec import call
 from tpu_spec.backends import choice
 from tpu_spec.sampling.described_rows import Options
 from tpu_spec.sampling.sharded.placement import Placement, all_rows
@@ -21,14 +22,14 @@ def or_triton(
     placement: Placement | None,
     method: str | None = None,
 ) -> Callable[..., Results]:
-    """Returns `in_jax` or its equal, which takes the fields of `triton_kernels.launch.Inputs` as keywords."""
+    """Returns `in_jax` or its equal, which takes the fields of `call.Call` as keywords."""
     if placement and placement.vocab_axes:
         return in_jax
 
     def in_triton(arrays: dict[str, Any]) -> Results:
-        from tpu_spec.triton_kernels import jax_call, launch  # optional, and they load torch
+        from tpu_spec.triton_kernels import jax_call  # optional
 
-        plan = launch.Plan(
+        fixed = call.Options(
             vocab_size=options.vocab_size,
             logprobs_mode=options.logprobs_mode,
             max_chunk_bytes=options.max_chunk_bytes,
@@ -38,7 +39,7 @@ def or_triton(
         if "stream" in arrays:
             arrays = arrays | {"stream": jnp.broadcast_to(arrays["stream"], num_requests)}
         shapes = jax.eval_shape(lambda: empty_results(num_requests))
-        return all_rows(placement, jax_call.call(launch.Inputs(**arrays), plan, shapes))
+        return all_rows(placement, jax_call.call(call.Call(**arrays), fixed, shapes))
 
     def run(**arrays: Any) -> Results:
         if not choice.uses_triton(options.implementation, arrays["logits"].dtype, options.vocab_size):

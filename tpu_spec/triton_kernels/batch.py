@@ -8,7 +8,7 @@ import triton.language as tl
 from tpu_spec.metadata import layout
 from tpu_spec.metadata.draw_params import TOP_P_ROUNDING
 from tpu_spec.metadata.params import FLOAT32_TINY
-from tpu_spec.triton_kernels.noise import private_key, row_key
+from tpu_spec.triton_kernels.noise import mix, private_key, row_key
 from tpu_spec.triton_kernels.ranking import MINUS_INF, Rule
 
 FIRST_STOP_COLUMN = tl.constexpr(layout.FIRST_STOP_COLUMN)
@@ -31,14 +31,14 @@ class Batch(NamedTuple):
     packed: Any  # a `Matrix`, i32[B, columns]: the settings and stop tokens
     tables: Any  # `Tables` of a `Matrix` each
     positions: Any  # i32[B]
-    stream: Any  # i32[B], for `sample`
+    streams: Any  # i32[B]
+    has_streams: Any  # if 0, every stream is 0
     grammar: Any  # a `Matrix`, i32[R, >=V / 32]
     drafts: Any  # i32[B, K]
     draft_logits: Any  # a `Matrix`, [B * K, >=V]
     cu_num_logits: Any  # i32[B + 1]
     in_prefill: Any  # bool[B]
-    draw_params: Any  # a `Matrix` of `DrawParams.table`, for a bare draw, which has no `packed` or `tables`
-    scratch: Matrix  # i32[slots of one launch, words]
+    scratch: Matrix  # i32[slots of one launch, words]. Like the results, it must come after every input
     METHOD: Any  # None for `sample`
     NUM_DRAFTS: Any
     PROCESSED_LOGPROBS: Any
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
     request: Any  # i64
     offset: Any  # how many of the request's drafts come before this row
     row: Any  # i64: its row of logits
-    settings: Any  # a pointer to the request's row of `packed` or `draw_params`
+    settings: Any  # a pointer to the request's row of `packed`
     scratch: Any  # a pointer to its row of scratch memory
     num_drafts: Any  # the request's real drafts
     is_live: Any  # the request emits something
@@ -72,7 +72,7 @@ def let_next_launch_start(batch: Batch) -> None:
 
 @triton.jit
 def wait_for_last_launch(batch: Batch) -> None:
-    """Must come before any use of scratch memory."""
+    """Must come before any use of scratch memory, and in the first launch before any load at all."""
     if batch.LAUNCHES_OVERLAP:
         tl.extra.cuda.gdc_wait()
 
@@ -103,7 +103,7 @@ def locate(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, index: t
         end_row = tl.load(batch.cu_num_logits + request + 1).to(tl.int64)
     count = end_row - first_row
     is_misshapen = (count < 0) | (count > batch.NUM_DRAFTS + 1) | (first_row < 0) | (end_row > num_rows)
-    settings = row_of(batch.packed if batch.draw_params is None else batch.draw_params, request)
+    settings = row_of(batch.packed, request)
     is_live = count != 0
     if batch.METHOD is not None:
         is_live &= tl.load(settings + column("is_request")) != 0
@@ -132,27 +132,6 @@ def drafts_at(batch: Batch, slot: Slot, places: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rule_of(batch: Batch, slot: Slot, best: tl.tensor) -> Rule:
-    if batch.draw_params is None:
-        rule = _rule_of_settings(batch, slot, best)
-    else:
-        floats = slot.settings.to(tl.pointer_type(tl.float32))
-        rule = Rule(
-            best, tl.load(floats), tl.load(floats + 1), tl.load(floats + 2), tl.load(slot.settings + 3)
-        )
-    return rule
-
-
-@triton.jit
-def key_of(batch: Batch, slot: Slot) -> tl.tuple:
-    if batch.draw_params is None:
-        key = _key_of_settings(batch, slot)
-    else:
-        key = (tl.load(slot.settings + 4).to(tl.uint32), tl.load(slot.settings + 5).to(tl.uint32))
-    return key
-
-
-@triton.jit
-def _rule_of_settings(batch: Batch, slot: Slot, best: tl.tensor) -> Rule:
     """As `DrawParams.of`."""
     temperature, top_p = float_setting(slot, "temperature"), float_setting(slot, "top_p")
     min_p, top_k = float_setting(slot, "min_p"), setting(slot, "top_k")
@@ -167,15 +146,14 @@ def _rule_of_settings(batch: Batch, slot: Slot, best: tl.tensor) -> Rule:
 
 
 @triton.jit
-def _key_of_settings(batch: Batch, slot: Slot) -> tl.tuple:
+def key_of(batch: Batch, slot: Slot) -> tl.tuple:
     seed = (setting(slot, "seed_low"), setting(slot, "seed_high"))
     first_position = tl.load(batch.positions + slot.request).to(tl.int32)
-    if batch.METHOD is None:
-        key = row_key(seed, tl.load(batch.stream + slot.request).to(tl.int32), first_position)
-    elif batch.METHOD == "coupled":
-        key = row_key(seed, first_position * 0, first_position + slot.offset)
+    stream = tl.load(batch.streams + slot.request, batch.has_streams != 0, 0).to(tl.int32).to(tl.uint32)
+    if batch.METHOD is None or batch.METHOD == "coupled":
+        key = row_key(seed, stream, first_position + slot.offset)
     else:
-        key = private_key(seed, first_position, first_position + slot.offset)
+        key = private_key(seed, first_position.to(tl.uint32) ^ mix(stream), first_position + slot.offset)
     return key
 
 

@@ -3,8 +3,16 @@
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.measure import MASS_SLACK, bound_mass_before, find_edge, last_logit, measure
-from tpu_spec.triton_kernels.noise import LANES, SPAN, gumbel
+from tpu_spec.triton_kernels.measure import (
+    MASS_SLACK,
+    bound_mass_before,
+    bound_top_mass,
+    find_edge,
+    last_logit,
+    mass_from,
+    measure,
+)
+from tpu_spec.triton_kernels.noise import group_of, gumbel
 from tpu_spec.triton_kernels.perturbed import best_before
 from tpu_spec.triton_kernels.ranking import (
     MINUS_INF,
@@ -23,6 +31,7 @@ from tpu_spec.triton_kernels.row import Row, load_tokens
 from tpu_spec.triton_kernels.shortlist import (
     GROUPS_FOR_A_PASS,
     GROUPS_FOR_A_SEARCH,
+    SMALL_K,
     collect,
     load_entries,
     logit_below_top,
@@ -31,6 +40,7 @@ from tpu_spec.triton_kernels.shortlist import (
 )
 
 _MAX_RANKED = tl.constexpr(256)
+_KEPT, _OUTSIDE, _UNSURE = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -46,6 +56,12 @@ def noted_edge(row: Row) -> Cut:
 
 
 @triton.jit
+def tries_bounds(rule: Rule, needs_edge: tl.tensor) -> tl.tensor:
+    """A large top k is dear to list, and bounds on its mass settle nearly every draw."""
+    return (rule.top_k > SMALL_K) & (rule.min_score == MINUS_INF) & ~needs_edge
+
+
+@triton.jit
 def draw(
     row: Row,
     rule: Rule,
@@ -55,13 +71,34 @@ def draw(
     MAY_NEED_EDGE: tl.constexpr,
 ) -> tl.tensor:
     """Returns the token. `whole_mass` is the row's, where neither top-k nor min-p takes from it."""
+    least = tl.full([], MINUS_INF, tl.float32)
+    if rule.top_k > 0:
+        least = logit_below_top(row, rule.top_k, rule.best)
+    elif MAY_NEED_EDGE and needs_edge & (rule.top_p < 1) & (rule.min_score == MINUS_INF):
+        least = logit_reaching(row, rule.top_p * whole_mass * (1 + MASS_SLACK), rule)
+    token_id, is_bounded = tl.full([], NO_ID, tl.int32), tries_bounds(rule, needs_edge)
+    attempts_left = 1 + is_bounded.to(tl.int32)
+    while (token_id == NO_ID) & (attempts_left > 0):  # a loop, so that the code is compiled once
+        token_id = _attempt(row, rule, key, least, whole_mass, attempts_left == 2, needs_edge, MAY_NEED_EDGE)
+        attempts_left -= 1
+    return token_id
+
+
+@triton.jit
+def _attempt(
+    row: Row,
+    rule: Rule,
+    key: tl.tuple,
+    least: tl.tensor,
+    whole_mass: tl.tensor,
+    is_bounded: tl.tensor,
+    needs_edge: tl.tensor,
+    MAY_NEED_EDGE: tl.constexpr,
+) -> tl.tensor:
+    """Returns the token, or if it `is_bounded` perhaps `NO_ID`. Every kept token reaches `least`."""
     has_k, has_p, has_min_p = rule.top_k > 0, rule.top_p < 1, rule.min_score > MINUS_INF
-    least, num_listed = tl.full([], MINUS_INF, tl.float32), tl.full([], -1, tl.int32)
-    if has_k:
-        least = logit_below_top(row, rule.top_k, rule)
-    elif MAY_NEED_EDGE and needs_edge & has_p & ~has_min_p:
-        least = logit_reaching(row, rule.top_p * whole_mass * (1 + MASS_SLACK), rule, True)
-    if has_k | (has_min_p & (has_p | needs_edge)) | (has_p & needs_edge):
+    num_listed = tl.full([], -1, tl.int32)
+    if (has_k & ~is_bounded) | (has_min_p & (has_p | needs_edge)) | (has_p & needs_edge):
         # Safely below the last logit that min-p keeps, however its score was rounded.
         below_min_p = (
             rule.best + rule.min_score / rule.scale * (1 + MASS_SLACK) - tl.abs(rule.best) * MASS_SLACK
@@ -76,15 +113,19 @@ def draw(
         token_id = _draw_from_ranked(row, num_listed, rule, key, whole_mass, MAY_NEED_EDGE)
     else:
         floor, total_mass = tl.full([], MINUS_INF, tl.float32), whole_mass
-        if has_k:
+        if has_k & ~is_bounded:
             floor = last_logit(
                 row, num_listed, least, 0.0, Rule(rule.best, rule.scale, rule.min_score, 1.0, rule.top_k)
             )
-        if (has_k | has_min_p) & (has_p | needs_edge):
+        if (has_k | has_min_p) & (has_p | needs_edge) & ~is_bounded:
             # Ties at the k-th logit fill up to exactly k.
             count, mass = measure(row, num_listed, Cut(floor, 0), rule)
             total_mass = mass + (rule.top_k - count) * masses_of(floor, rule)
-        token_id = _draw_and_check(row, num_listed, floor, total_mass, rule, key)
+        most_total = total_mass
+        if is_bounded:
+            floor = least
+            total_mass, most_total = bound_top_mass(row, least, rule)
+        token_id = _draw_and_check(row, num_listed, floor, (total_mass, most_total), is_bounded, rule, key)
         if MAY_NEED_EDGE and needs_edge:
             logit, edge_id, kept_mass = floor, tl.zeros([], tl.int32), total_mass
             if has_k | has_p:
@@ -117,32 +158,67 @@ def _draw_from_ranked(
     if NOTES_EDGE:
         last = load_entries(row.scratch.ranked, tl.sum(is_kept.to(tl.int32)) - 1, length)
         note_edge(row, Cut(last[0], last[1] + 1), floating(tl.max(tl.where(is_kept, running, 0))))
-    perturbed = scores_of(logits, rule) + gumbel(key, ids, ids - (ids & (SPAN - LANES)))
+    perturbed = scores_of(logits, rule) + gumbel(key, ids, group_of(ids))
     return winner(tl.where(is_kept, perturbed, MINUS_INF), ids)[1]
 
 
 @triton.jit
 def _draw_and_check(
-    row: Row, num_listed: tl.tensor, floor: tl.tensor, total_mass: tl.tensor, rule: Rule, key: tl.tuple
+    row: Row,
+    num_listed: tl.tensor,
+    floor: tl.tensor,
+    totals: tl.tuple,
+    is_bounded: tl.tensor,
+    rule: Rule,
+    key: tl.tuple,
 ) -> tl.tensor:
-    """A winner outside the kept set rules out itself and all that rank after it."""
+    """A winner outside the kept set rules out itself and all that rank after it.
+
+    `floor` is the k-th logit, and `totals` twice the mass that top-p takes its share of. If the draw
+    `is_bounded`, they are a lower logit and the least and most mass, which may leave it open: `NO_ID`.
+    """
     logit, token_id = floor, tl.full([], NO_ID, tl.int32)
-    is_open = tl.full([], True, tl.int1)
-    while is_open:
+    verdict = tl.full([], _OUTSIDE, tl.int32)
+    while verdict == _OUTSIDE:
         token_id = best_before(row, Cut(logit, token_id), rule, key, None)
         logit = load_tokens(row, token_id)
         # Above the k-th logit a token is within the top k. And one that outweighs all that top-p cuts off
         # cannot be a part of it.
-        is_light = masses_of(logit, rule) <= (1 - rule.top_p + MASS_SLACK) * total_mass
-        is_open = ((rule.top_p < 1) & is_light) | (logit == floor)
-        is_unsure, listed_here = is_open, num_listed
-        if is_open & (rule.top_k == 0) & (rule.min_score == MINUS_INF):
-            least_mass, most_mass = bound_mass_before(row, Cut(logit, token_id), rule)
-            is_open = most_mass >= rule.top_p * total_mass
-            is_unsure = is_open & (least_mass <= rule.top_p * total_mass)
-            if is_unsure & (num_listed < 0):
+        is_light = masses_of(logit, rule) <= (1 - rule.top_p + MASS_SLACK) * totals[1]
+        is_unsure = ((rule.top_p < 1) & is_light) | (logit == floor) | is_bounded
+        verdict = tl.where(is_unsure, _UNSURE, _KEPT)
+        listed_here = num_listed
+        if is_unsure & (is_bounded | (rule.top_k == 0)) & (rule.min_score == MINUS_INF):
+            verdict = _check_by_summaries(row, Cut(logit, token_id), totals, rule)
+            if (verdict == _UNSURE) & (num_listed < 0):
                 listed_here = collect(row, logit, GROUPS_FOR_A_PASS)
-        if is_unsure:
+            if (verdict == _UNSURE) & (listed_here < 0) & ~is_bounded:
+                verdict = _check_by_tail(row, Cut(logit, token_id), totals[0], rule)
+        if (verdict == _UNSURE) & ((listed_here >= 0) | ~is_bounded):
             count, mass = measure(row, listed_here, Cut(logit, token_id), rule)
-            is_open = is_outside(count, mass, total_mass, rule)
-    return token_id
+            verdict = _verdict(
+                ~is_outside(count, mass, totals[0], rule), is_outside(count, mass, totals[1], rule)
+            )
+    return tl.where(verdict == _KEPT, token_id, NO_ID)
+
+
+@triton.jit
+def _verdict(is_kept: tl.tensor, is_cut_off: tl.tensor) -> tl.tensor:
+    return tl.where(is_kept, _KEPT, tl.where(is_cut_off, _OUTSIDE, _UNSURE))
+
+
+@triton.jit
+def _check_by_summaries(row: Row, token: Cut, totals: tl.tuple, rule: Rule) -> tl.tensor:
+    least_mass, most_mass = bound_mass_before(row, token, rule)
+    # Each token before this one has at least its mass.
+    is_in_k = (rule.top_k == 0) | (most_mass < rule.top_k * masses_of(token.logit, rule))
+    is_in_p = (rule.top_p >= 1) | (most_mass < rule.top_p * totals[0])
+    return _verdict(is_in_k & is_in_p, (rule.top_p < 1) & (least_mass > rule.top_p * totals[1]))
+
+
+@triton.jit
+def _check_by_tail(row: Row, token: Cut, total_mass: tl.tensor, rule: Rule) -> tl.tensor:
+    """For top-p alone on a flat row. A small part of the row mostly shows that the tail is heavy enough."""
+    enough = (1 - rule.top_p + MASS_SLACK) * total_mass
+    tail_mass = mass_from(row, token, rule, enough)
+    return _verdict(tail_mass > enough, tail_mass < (1 - rule.top_p - MASS_SLACK) * total_mass)

@@ -20,7 +20,7 @@ _TOO_MANY_ROWS = tl.constexpr(-int(Status.TOO_MANY_ROWS))
 _STOPS_AT_ONCE = tl.constexpr(64)
 
 
-@triton.jit(do_not_specialize=["first_request", "num_rows"])
+@triton.jit
 def emit(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: Output) -> None:
     slot = locate(batch, first_request, num_rows, tl.program_id(0))
     wait_for_last_launch(batch)

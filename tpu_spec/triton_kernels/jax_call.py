@@ -1,54 +1,128 @@
-"""Launches the Triton kernels from inside a JAX program, on XLA's own buffers and stream."""
+"""Runs the kernels inside a JAX program. On a GPU each launch is a custom call, and no Python runs."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
+import importlib.util
+import zlib
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 import triton
-from jax.experimental.buffer_callback import buffer_callback
+from jaxlib import gpu_triton
+from triton.backends.compiler import GPUTarget
 
-from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.triton_kernels.launch import Inputs, Plan, launch, scratch_shape
+from tpu_spec.call import Call, Options
+from tpu_spec.triton_kernels import compiler
+from tpu_spec.triton_kernels.launch import Buffer, Launch, launches, parameters, scratch_shape
 
 Results = TypeVar("Results")
+
+_CUSTOM_CALL = "triton_kernel_call_ffi"
 
 
 def why_unavailable() -> str | None:
     """Returns None on a CUDA device, and on a CPU under Triton's own TRITON_INTERPRET=1."""
-    if jax.default_backend() == "gpu":
-        return None if torch.cuda.is_available() else "needs a CUDA build of torch"
-    return None if triton.knobs.runtime.interpret else "needs a CUDA device, and JAX finds none"
+    if triton.knobs.runtime.interpret:
+        if jax.default_backend() != "cpu":
+            return "runs under TRITON_INTERPRET=1 on a CPU only"
+        return None if importlib.util.find_spec("torch") else "needs torch for Triton's interpreter"
+    has_cuda = jax.default_backend() == "gpu" and gpu_triton._cuda_triton
+    return None if has_cuda else "needs a CUDA device, and JAX finds none"
 
 
-@functools.partial(jax.jit, static_argnames="vocab_size")
-def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:  # [R, >=V] -> i32[R]
-    results: Any = jax.ShapeDtypeStruct((len(logits),), jnp.int32)
-    return call(Inputs(logits, draw_params=params.table()), Plan(vocab_size=vocab_size), results)
+def call(call: Call, options: Options, result_shapes: Results) -> Results:
+    """Returns a `SampleOutput`, a `VerifyOutput` or processed logits, shaped like `result_shapes`."""
+    call = jax.tree.map(_narrowed, call)
+    if triton.knobs.runtime.interpret:
+        return _interpreted(call, options, result_shapes)
+    scratch = jax.ShapeDtypeStruct(scratch_shape(call, options), jnp.int32)
+    arrays, structure = jax.tree.flatten((call, scratch, result_shapes))
+    buffers = [Buffer(index, x.shape, x.dtype.name, x.shape[-1], True) for index, x in enumerate(arrays)]
+    target, first_written = _target(), len(jax.tree.leaves(call))
+    listed = launches(*structure.unflatten(buffers), options, overlap=compiler.can_overlap_launches(target))
+    for launch, kernel in zip(listed, compiler.compile_launches(listed, target), strict=True):
+        _add_custom_call(launch, _descriptor(launch, kernel, target), arrays, first_written)
+    return structure.unflatten(arrays)[2]
 
 
-def call(inputs: Inputs, plan: Plan, results: Results) -> Results:
-    """Returns what `launch` writes. `results` holds its shapes."""
-
-    def run(context: Any, *buffers: Any) -> None:
-        (results, scratch), inputs = jax.tree.map(torch.from_dlpack, buffers)
-        with _placed_like(scratch, context):
-            launch(inputs, plan, results, scratch)
-
-    scratch = jax.ShapeDtypeStruct(scratch_shape(inputs, plan), jnp.int32)
-    return buffer_callback(run, (results, scratch))(inputs)[0]
+def _narrowed(array: Any) -> jax.Array:
+    array = jnp.asarray(array)
+    if array.dtype.itemsize < 8:
+        return array
+    return array.astype(jnp.float32 if array.dtype.kind == "f" else jnp.int32)
 
 
-@contextlib.contextmanager
-def _placed_like(tensor: Any, context: Any) -> Iterator[None]:
-    if tensor.is_cuda:
-        stream = torch.cuda.ExternalStream(context.stream, device=tensor.device)
-        with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
-            yield
-    else:
+def _target() -> GPUTarget:
+    return GPUTarget("cuda", int(jax.local_devices()[0].compute_capability.replace(".", "")), 32)
+
+
+def _add_custom_call(launch: Launch, descriptor: bytes, arrays: list[Any], first_written: int) -> None:
+    """Replaces the arrays that the launch writes. One that no launch has written yet is only a shape.
+
+    The kernel's pointers are the operands followed by the results, so it takes the new arrays last.
+    """
+    numbers = [parameter.number for parameter in parameters(launch) if isinstance(parameter, Buffer)]
+    new = [number for number in numbers if isinstance(arrays[number], jax.ShapeDtypeStruct)]
+    operands = numbers[: len(numbers) - len(new)]
+    written = new + [number for number in operands if number >= first_written]
+    results = jax.ffi.ffi_call(
+        _CUSTOM_CALL,
+        [jax.ShapeDtypeStruct(arrays[number].shape, arrays[number].dtype) for number in written],
+        input_output_aliases={operands.index(n): place for place, n in enumerate(written) if n not in new},
+    )(*(arrays[number] for number in operands), opaque=descriptor)
+    for number, result in zip(written, results, strict=True):
+        arrays[number] = result
+
+
+def _descriptor(launch: Launch, kernel: Any, target: GPUTarget) -> bytes:
+    """Returns a `TritonAnyKernelCall` of jaxlib/gpu/triton.proto, by its field numbers.
+
+    jaxlib's own builder takes PTX alone, which every process would spend seconds assembling again.
+    """
+    name, shared_bytes = kernel.name.encode(), kernel.metadata.shared
+    image = _message((1, kernel.asm["cubin"]), (2, name), (3, shared_bytes))
+    code = _message(
+        (1, name),
+        (2, kernel.metadata.num_warps),
+        (3, shared_bytes),
+        (4, kernel.asm["ptx"].encode()),
+        (6, target.arch),
+        (10, kernel.metadata.num_ctas),
+        (11, image),
+    )
+    kinds = {"i32": 3, "i64": 5}
+    values = [
+        _message((1, b"") if isinstance(value, Buffer) else (kinds[compiler.integer_type(value)], value))
+        for value in parameters(launch)
+    ]
+    kernel_call = _message((1, code), *enumerate(launch.grid, start=2), *((5, value) for value in values))
+    return zlib.compress(_message((1, kernel_call), (4, name)), level=1)
+
+
+def _message(*fields: tuple[int, int | bytes]) -> bytes:
+    return b"".join(
+        _varint(number << 3 | 2) + _varint(len(value)) + value
+        if isinstance(value, bytes)
+        else _varint(number << 3) + _varint(value)
+        for number, value in fields
+    )
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+
+
+def _interpreted(call: Call, options: Options, result_shapes: Results) -> Results:
+    """Triton's interpreter works on torch tensors."""
+    import torch
+    from jax.experimental.buffer_callback import buffer_callback
+
+    from tpu_spec.triton_kernels import torch_call
+
+    def run(_context: Any, *buffers: Any) -> None:
+        results, call = jax.tree.map(torch.from_dlpack, buffers)
         with np.errstate(all="ignore"):  # the interpreter computes masked lanes too
-            yield
+            computed = torch_call.Launcher(call, options, result_shapes)(jax.tree.leaves(call))
+        jax.tree.map(torch.Tensor.copy_, results, computed)
+
+    return buffer_callback(run, result_shapes)(call)

@@ -1,13 +1,16 @@
-"""Launches the kernels on torch tensors, on the current stream. Nothing here waits for the device."""
+"""Lists the launches that make up a call. It reads shapes only: `jax_call` and `torch_call` run the list."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
+import jax
 import triton
 import triton.language as tl
 
 from tpu_spec import noise
-from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES, FIRST_STOP_COLUMN, Tables
+from tpu_spec.call import Call, Options
+from tpu_spec.metadata.layout import FIRST_STOP_COLUMN, Tables
 from tpu_spec.metadata.sampling_metadata import packed_of, tables_of
 from tpu_spec.triton_kernels.batch import Batch, Matrix
 from tpu_spec.triton_kernels.emit import emit
@@ -20,116 +23,130 @@ from tpu_spec.triton_kernels.scratch import words_per_slot
 from tpu_spec.triton_kernels.select import select
 from tpu_spec.triton_kernels.summarise import summarise
 
+ALIGNMENT = 16
 # CUDA's limit on a grid's second axis.
 _MAX_SLOTS_PER_LAUNCH = 65535
-_SUMMARISE_OPTIONS = {"num_warps": 1}  # so that no reduction crosses warps
+# Up to here most of the chip would be idle, so a span's second summary gets a program of its own.
+_FEW_SLOTS = 8
+_SUMMARISE_OPTIONS = {"num_warps": 1, "maxnreg": 128}  # one warp, so that no reduction crosses warps
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 
-class Inputs(NamedTuple):
-    """The arrays of `sample` or `verify`, which have checked their shapes, or of a bare draw."""
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Stands for an array whose rows are contiguous and evenly spaced."""
 
-    logits: Any
-    meta: Any = None
-    positions: Any = None
-    grammar_bitmask: Any = None
-    stream: Any = None
-    drafts: Any = None
-    draft_logits: Any = None
-    cu_num_logits: Any = None
-    in_prefill: Any = None
-    draw_params: Any = None
-
-    @property
-    def num_requests(self) -> int:
-        return len(self.logits if self.positions is None else self.positions)
-
-    @property
-    def num_drafts(self) -> int:
-        return 0 if self.drafts is None else self.drafts.shape[1]
+    number: int  # its place among the leaves of (call, scratch, results)
+    shape: tuple[int, ...]
+    dtype: str
+    row_stride: int
+    is_aligned: bool  # to `ALIGNMENT` bytes
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
-    vocab_size: int
-    logprobs_mode: str = "raw"
-    max_chunk_bytes: int = DEFAULT_CHUNK_BYTES
-    method: str | None = None  # None for `sample`
-    gives_logits: bool = False  # for `processed_logits`
+class Aligned(int):
+    """A multiple of `ALIGNMENT` that the compiler is told of, so that it can use wide loads."""
 
 
-def scratch_shape(inputs: Inputs, plan: Plan) -> tuple[int, int]:
-    """Returns the shape of the int32 scratch tensor: as many whole requests as fit the budget."""
-    num_stops = 0 if inputs.meta is None else packed_of(inputs.meta).shape[1] - FIRST_STOP_COLUMN
-    words, slots = words_per_slot(plan.vocab_size, num_stops), inputs.num_drafts + 1
-    most = max(min(plan.max_chunk_bytes // (4 * words), _MAX_SLOTS_PER_LAUNCH) // slots, 1)
-    return triton.cdiv(inputs.num_requests, triton.cdiv(inputs.num_requests, most)) * slots, words
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]  # nested tuples of `Buffer`s, integers and constants
+    options: dict[str, Any]
 
 
-def launch(inputs: Inputs, plan: Plan, results: Any, scratch: Any) -> None:
-    """Fills contiguous `results`: a `SampleOutput`, a `VerifyOutput`, processed logits or bare draws."""
-    batch, slots = _describe(inputs, plan, scratch), inputs.num_drafts + 1
-    num_rows, num_spans = len(batch.logits.pointer), triton.cdiv(plan.vocab_size, noise.SPAN)
-    output = results if plan.gives_logits or inputs.meta is None else _output(results, plan)
-    ends_with_select = plan.method is None and not plan.gives_logits
-    options = _SLOT_OPTIONS | {"launch_pdl": batch.LAUNCHES_OVERLAP.value}
-    for first in range(0, inputs.num_requests, len(scratch) // slots):
-        num_slots, shared = min(len(scratch), (inputs.num_requests - first) * slots), (batch, first, num_rows)
-        summarise[(num_spans, num_slots)](*shared, **_SUMMARISE_OPTIONS)
-        select[(num_slots,)](*shared, output if ends_with_select else None, **options)
-        if inputs.draft_logits is not None:
-            resample[(num_slots,)](*shared, **options)
-        if plan.method is not None:
-            emit[(num_slots,)](*shared, output, **options)
-        if plan.gives_logits:
-            write_processed[(num_spans, num_slots)](*shared, output)
+def scratch_shape(call: Call, options: Options) -> tuple[int, int]:
+    """Returns the shape of the int32 scratch array: as many whole requests as fit the budget."""
+    num_requests, slots = call.positions.shape[0], call.num_drafts + 1
+    words = words_per_slot(options.vocab_size, packed_of(call.meta).shape[1] - FIRST_STOP_COLUMN)
+    most = max(min(options.max_chunk_bytes // (4 * words), _MAX_SLOTS_PER_LAUNCH) // slots, 1)
+    return triton.cdiv(num_requests, triton.cdiv(num_requests, most)) * slots, words
 
 
-def _can_overlap_launches() -> bool:
-    if triton.knobs.runtime.interpret:
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch >= 90
+def launches(call: Call, scratch: Buffer, results: Any, options: Options, *, overlap: bool) -> list[Launch]:
+    """Returns the launches that fill `results`: a `SampleOutput`, a `VerifyOutput` or processed logits.
+
+    Every array is a `Buffer`. With `overlap`, from Hopper on, a launch may start before the last one ends.
+    """
+    if options.method == "coupled" or not call.num_drafts:
+        call = call._replace(draft_logits=None)
+    batch, slots = _batch(call, scratch, options, overlap), call.num_drafts + 1
+    num_requests, num_spans = call.positions.shape[0], triton.cdiv(options.vocab_size, noise.SPAN)
+    output = results if options.gives_logits else _output(results, options)
+    ends_with_select = options.method is None and not options.gives_logits
+    per_span, per_slot = (base | {"launch_pdl": overlap} for base in (_SUMMARISE_OPTIONS, _SLOT_OPTIONS))
+    listed = []
+    for first in range(0, num_requests, scratch.shape[0] // slots):
+        num_slots = min(scratch.shape[0], (num_requests - first) * slots)
+        shared, each_slot = (batch, first, math.prod(call.logits.shape[:-1])), (num_slots, 1, 1)
+        parts = 2 if num_slots <= _FEW_SLOTS else 1
+        listed.append(Launch(summarise, (num_spans, num_slots, parts), shared, per_span))
+        listed.append(Launch(select, each_slot, (*shared, output if ends_with_select else None), per_slot))
+        if call.draft_logits is not None:
+            listed.append(Launch(resample, each_slot, shared, per_slot))
+        if options.method is not None:
+            listed.append(Launch(emit, each_slot, (*shared, output), per_slot))
+        if options.gives_logits:
+            listed.append(Launch(write_processed, (num_spans, num_slots, 1), (*shared, output), {}))
+    return listed
 
 
-def _describe(inputs: Inputs, plan: Plan, scratch: Any) -> Batch:
-    is_bare = inputs.meta is None
+def is_constant(argument: Any) -> bool:
+    return argument is None or isinstance(argument, tl.constexpr)
+
+
+def parameters(launch: Launch) -> list[Buffer | int]:
+    """Returns what the compiled kernel takes, in order."""
+    return [leaf for leaf in jax.tree.leaves(launch.arguments) if not is_constant(leaf)]
+
+
+def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batch:
+    # Only rows of logits and of scratch memory gain from alignment. Leaving it out elsewhere saves compiles.
+    logits, draft_logits, scratch_rows = map(_wide_matrix, (call.logits, call.draft_logits, scratch))
+    grammar, packed, *tables = map(
+        _matrix, (call.grammar_bitmask, packed_of(call.meta), *tables_of(call.meta))
+    )
     return Batch(
-        logits=_matrix(inputs.logits),
-        vocab_size=plan.vocab_size,
-        packed=None if is_bare else _matrix(_flat(packed_of(inputs.meta))),
-        tables=None if is_bare else Tables(*(_matrix(_flat(table)) for table in tables_of(inputs.meta))),
-        positions=_flat(inputs.positions),
-        stream=_flat(inputs.stream),
-        grammar=_matrix(inputs.grammar_bitmask),
-        drafts=_flat(inputs.drafts) if inputs.num_drafts else None,
-        draft_logits=_matrix(inputs.draft_logits),
-        cu_num_logits=_flat(inputs.cu_num_logits),
-        in_prefill=_flat(inputs.in_prefill),
-        draw_params=_matrix(inputs.draw_params),
-        scratch=_matrix(scratch),
-        METHOD=plan.method and tl.constexpr(plan.method),
-        NUM_DRAFTS=tl.constexpr(inputs.num_drafts),
-        PROCESSED_LOGPROBS=tl.constexpr(plan.logprobs_mode == "processed"),
-        GIVES_LOGITS=tl.constexpr(plan.gives_logits),
-        LAUNCHES_OVERLAP=tl.constexpr(_can_overlap_launches()),
-        PADDED_SPANS=tl.constexpr(max(triton.next_power_of_2(triton.cdiv(plan.vocab_size, noise.SPAN)), 64)),
+        logits=logits,
+        vocab_size=_marked(options.vocab_size),
+        packed=packed,
+        tables=Tables(*tables),
+        positions=_narrow(call.positions),
+        streams=_narrow(call.stream or call.positions),
+        has_streams=int(call.stream is not None),
+        grammar=grammar,
+        drafts=_narrow(call.drafts) if call.num_drafts else None,
+        draft_logits=draft_logits,
+        cu_num_logits=_narrow(call.cu_num_logits),
+        in_prefill=_narrow(call.in_prefill),
+        scratch=scratch_rows,
+        METHOD=options.method and tl.constexpr(options.method),
+        NUM_DRAFTS=tl.constexpr(call.num_drafts),
+        PROCESSED_LOGPROBS=tl.constexpr(options.logprobs_mode == "processed" or options.gives_logits),
+        GIVES_LOGITS=tl.constexpr(options.gives_logits),
+        PADDED_SPANS=tl.constexpr(
+            max(triton.next_power_of_2(triton.cdiv(options.vocab_size, noise.SPAN)), 64)
+        ),
+        LAUNCHES_OVERLAP=tl.constexpr(overlap),
     )
 
 
-def _output(results: Any, plan: Plan) -> Output:
+def _output(results: Any, options: Options) -> Output:
     logprobs = LogprobsOutput._make([*results.logprobs, results.logprobs.top_logprobs.shape[-1]])
-    counts = (results.num_sampled, results.num_rejected) if plan.method else (None, None)
+    counts = (results.num_sampled, results.num_rejected) if options.method else (None, None)
     return Output(results.token_ids, results.status, logprobs, *counts)
 
 
-def _flat(tensor: Any) -> Any:
-    return None if tensor is None else tensor.contiguous()
+def _marked(size: int) -> int:
+    return size if size % ALIGNMENT else Aligned(size)
 
 
-def _matrix(tensor: Any) -> Any:
-    if tensor is None:
-        return None
-    rows = (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).flatten(0, -2)
-    # The stride of a single row is arbitrary, and for the metadata's tables it stands for their width.
-    return Matrix(rows, rows.stride(0) if len(rows) > 1 else rows.shape[1])
+def _narrow(buffer: Buffer | None) -> Any:
+    return buffer and dataclasses.replace(buffer, is_aligned=False)
+
+
+def _matrix(buffer: Buffer | None) -> Any:
+    return buffer and Matrix(_narrow(buffer), buffer.row_stride)
+
+
+def _wide_matrix(buffer: Buffer | None) -> Any:
+    return buffer and Matrix(buffer, _marked(buffer.row_stride))

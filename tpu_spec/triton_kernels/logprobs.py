@@ -1,4 +1,4 @@
-"""`sampling.logprobs` for one slot."""
+"""The logprobs of one slot."""
 
 from typing import Any, NamedTuple
 
@@ -67,9 +67,9 @@ def write_logprobs(
             edge, mass = noted_edge(row), tl.load(row.scratch.notes.kept_mass)
         else:
             row = raw_row(batch, slot)
-            best, mass = best_and_mass(row, row.summary, 1.0)
+            best, mass = best_and_mass(batch, row, 1.0)
             rule, edge = Rule(best, 1.0, MINUS_INF, 1.0, 0), Cut(MINUS_INF, 0)
-        sampled, rank = _write_top(row, rule, edge, mass, output, index, token_id, count)
+        sampled, rank = _write_top(batch, row, rule, edge, mass, output, index, token_id, count)
     tl.store(output.sampled + index, sampled)
     tl.store(output.rank + index, rank)
 
@@ -84,6 +84,7 @@ def _logprobs(
 
 @triton.jit
 def _write_top(
+    batch: Batch,
     row: Row,
     rule: Rule,
     edge: Cut,
@@ -96,8 +97,8 @@ def _write_top(
     """Writes the `count` best tokens before the edge. Returns the chosen token's logprob and rank."""
     infinite_id = tl.full([], NO_ID, tl.int32)
     if rule.best == INF:
-        infinite_id = first_best(row, rule.best)
-    least = logit_below_top(row, tl.maximum(count, _MIN_LISTED), rule)
+        infinite_id = first_best(batch, row, rule.best)
+    least = logit_below_top(row, tl.maximum(count, _MIN_LISTED), rule.best)
     num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
     if num_listed >= 0:
         put_in_order(row, num_listed)
@@ -130,7 +131,7 @@ def _write_top(
     return _logprobs(chosen, token_id, rule, mass, infinite_id), rank
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def _best_after(row: Row, cut: Cut) -> tl.tuple:
     """Reads the whole row, for one whose ties are too many to list."""
     best_logits, best_ids = tl.full([SPAN], MINUS_INF, tl.float32), tl.full([SPAN], NO_ID, tl.int32)

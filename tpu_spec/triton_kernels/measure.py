@@ -6,9 +6,11 @@
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.groups import SCAN_WIDTH, THREADS, TRIPS_AT_ONCE, scan
+from tpu_spec.triton_kernels.groups import SCAN_WIDTH, THREADS, TRIPS_AT_ONCE, lowest_id, scan, scanned
 from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
 from tpu_spec.triton_kernels.ranking import (
+    LOG2_E,
+    LOWEST,
     MINUS_INF,
     NO_ID,
     Cut,
@@ -21,11 +23,10 @@ from tpu_spec.triton_kernels.ranking import (
     masses_of,
     ranked_before,
 )
-from tpu_spec.triton_kernels.row import Row, ids_of_run, load_run_of
+from tpu_spec.triton_kernels.row import Row, ids_of_run, load_run
 from tpu_spec.triton_kernels.shortlist import load_entries
 
 LIST_WIDTH = tl.constexpr(1024)
-_SPANS_PER_TRIP = tl.constexpr(4)  # so that their loads overlap
 # Wider than the rounding by which the groups' masses and the tokens' own can differ.
 MASS_SLACK = tl.constexpr(2.0**-16)
 
@@ -42,23 +43,33 @@ def measure(row: Row, num_listed: tl.tensor, cut: Cut, rule: Rule) -> tl.tuple:
             masses += fixed(tl.where(is_before, masses_of(logits, rule), 0.0))
             start += LIST_WIDTH
         count, mass = tl.sum(counts), tl.sum(masses)
-    elif row.is_adjusted:
+    else:
+        place = Cut(cut.logit, tl.full([], cut.id, tl.int32))
+        scale, min_score = tl.full([], rule.scale, tl.float32), tl.full([], rule.min_score, tl.float32)
+        count, mass = _measure_row(row, place, Rule(rule.best, scale, min_score, 1.0, 0))
+    return count, floating(mass)
+
+
+@triton.jit(noinline=True)
+def _measure_row(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
+    if row.is_adjusted:
         count, mass = _measure_all(row, cut, rule, True)
     else:
         count, mass = _measure_all(row, cut, rule, False)
-    return count, floating(mass)
+    return count, mass
 
 
 @triton.jit
 def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.tuple:
     """Adds span to span as floats, which is one fixed order, and only then turns to fixed point."""
+    spans_per_trip: tl.constexpr = 2 if ADJUSTED else 4  # so that their loads overlap
     cut_span = tl.minimum(cut.id, row.vocab_size) // SPAN * SPAN
     end = tl.where(cut.logit >= rule.best, cut_span, row.vocab_size)
     counts, masses = tl.zeros([GROUP_SIZE, LANES], tl.float32), tl.zeros([GROUP_SIZE, LANES], tl.float32)
     start = tl.zeros([], tl.int32)
     while start < end:
-        for span in tl.static_range(_SPANS_PER_TRIP):
-            logits = load_run_of(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
+        for span in tl.static_range(spans_per_trip):
+            logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
             # Ties count in the spans before the cut's own, and there no id need be compared.
             skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
             scores = (logits - rule.best) * rule.scale
@@ -67,8 +78,8 @@ def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.t
             )
             counts += is_before
             masses += is_before * fast_exp(scores)
-        start += _SPANS_PER_TRIP * SPAN
-    is_tie = (load_run_of(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
+        start += spans_per_trip * SPAN
+    is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
         ids_of_run(cut_span, GROUP_SIZE) < cut.id
     )
     num_ties = tl.sum(is_tie.to(tl.int32))
@@ -77,7 +88,60 @@ def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.t
     )
 
 
+@triton.jit(noinline=True)
+def mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor) -> tl.tensor:
+    """Returns the mass of a token and all that rank after it, or as much of it as exceeds `enough`."""
+    if row.is_adjusted:
+        mass = _mass_from(row, cut, rule, enough, True)
+    else:
+        mass = _mass_from(row, cut, rule, enough, False)
+    return mass
+
+
 @triton.jit
+def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor:
+    spans_per_trip: tl.constexpr = 2 if ADJUSTED else 8
+    cut_span = cut.id // SPAN * SPAN
+    is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
+        ids_of_run(cut_span, GROUP_SIZE) >= cut.id
+    )
+    masses = tl.where(is_tie, masses_of(cut.logit, rule), 0.0)
+    mass, start = tl.zeros([], tl.float32), tl.zeros([], tl.int32)
+    while (start < row.vocab_size) & (mass <= enough):
+        for span in tl.static_range(spans_per_trip):
+            logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
+            skipped = tl.where(start + span * SPAN > cut_span, MINUS_INF, cut.logit)
+            own = tl.exp2((logits - rule.best) * (rule.scale * LOG2_E))
+            masses = tl.where((logits <= cut.logit) & (logits != skipped), masses + own, masses)
+        mass = tl.sum(masses)
+        start += spans_per_trip * SPAN
+    return mass
+
+
+@triton.jit(noinline=True)
+def bound_top_mass(row: Row, least: tl.tensor, rule: Rule) -> tl.tuple:
+    """Returns the least and the most mass of the top k, which all reach `least`, from the summaries alone.
+
+    Any k tokens weigh no more than the top k, and fewer than k maxima are a step of bfloat16 above `least`.
+    """
+    above = tl.where(least > MINUS_INF, least + tl.abs(least) * 2.0**-7, MINUS_INF)
+    counts = tl.zeros([THREADS, 4], tl.int32)
+    low, high = tl.zeros([THREADS, 4], tl.float32), tl.zeros([THREADS, 4], tl.float32)
+    start = tl.zeros([], tl.int32)
+    while start < row.num_groups:
+        for part in tl.static_range(TRIPS_AT_ONCE):
+            maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
+            shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
+            masses = masses_of(maxima, rule)
+            counts += (maxima > above).to(tl.int32)
+            low += tl.where(maxima > above, masses, 0.0)
+            high += tl.where(maxima >= tl.maximum(least, LOWEST), masses * shares, 0.0)
+        start += TRIPS_AT_ONCE * SCAN_WIDTH
+    low_mass = tl.where(tl.sum(counts) <= rule.top_k, tl.sum(low), 0.0)
+    return low_mass * (1 - MASS_SLACK), tl.sum(high) * (1 + MASS_SLACK)
+
+
+@triton.jit(noinline=True)
 def bound_mass_before(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
     """Returns the least and the most mass before a token, from the summaries of its row alone."""
     least, most = tl.zeros([THREADS, 4], tl.float32), tl.zeros([THREADS, 4], tl.float32)
@@ -88,7 +152,8 @@ def bound_mass_before(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
             shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
             masses = masses_of(maxima, rule)
             least += tl.where(maxima > cut.logit, masses, 0.0)
-            most += tl.where(maxima >= cut.logit, masses * shares, 0.0)
+            may_reach = ranked_before(maxima, lowest_id(scanned(start + part * SCAN_WIDTH)) - 1, cut)
+            most += tl.where(may_reach, masses * shares, 0.0)
         start += TRIPS_AT_ONCE * SCAN_WIDTH
     return tl.sum(least) * (1 - MASS_SLACK), tl.sum(most) * (1 + MASS_SLACK) - masses_of(cut.logit, rule)
 

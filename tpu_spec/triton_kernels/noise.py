@@ -16,17 +16,17 @@ _PRIVATE_LOW = tl.constexpr(noise.PRIVATE_LOW)
 _PRIVATE_HIGH = tl.constexpr(noise.PRIVATE_HIGH)
 _SERIES_LIMIT = tl.constexpr(noise.SERIES_LIMIT)
 _LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def fast_log(values: tl.tensor) -> tl.tensor:
     """The chip's own logarithm, which is good to 2^-21 near 1 and to three units in the last place beyond."""
-    return tl.log(values) if _IS_INTERPRETED else libdevice.fast_logf(values)
+    return tl.log(values) if IS_INTERPRETED else libdevice.fast_logf(values)
 
 
 @triton.jit
-def _mix(words: tl.tensor) -> tl.tensor:
+def mix(words: tl.tensor) -> tl.tensor:
     words = (words ^ (words >> 16)) * 0x85EBCA6B
     words = (words ^ (words >> 13)) * 0xC2B2AE35
     return words ^ (words >> 16)
@@ -35,7 +35,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scramble(left: tl.tensor, right: tl.tensor) -> tl.tuple:
     for round_number in tl.static_range(1, 5):
-        left, right = right, left ^ _mix(right + tl.full([], _GOLDEN, tl.uint32) * round_number)
+        left, right = right, left ^ mix(right + tl.full([], _GOLDEN, tl.uint32) * round_number)
     return left, right
 
 
@@ -54,7 +54,7 @@ def private_key(seed: tl.tuple, stream: tl.tensor, position: tl.tensor) -> tl.tu
 
 @triton.jit
 def _random_bits(key: tl.tuple, counters: tl.tensor) -> tl.tensor:
-    return _mix(_mix(counters ^ key[0]) + key[1])
+    return mix(mix(counters ^ key[0]) + key[1])
 
 
 @triton.jit
@@ -72,6 +72,11 @@ def _exponential(bits: tl.tensor) -> tl.tensor:
     u = _uniform(bits)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))
     return tl.where(u < _SERIES_LIMIT, series, -fast_log(1 - u))
+
+
+@triton.jit
+def group_of(token_ids: tl.tensor) -> tl.tensor:
+    return token_ids - (token_ids & (SPAN - LANES))
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from tpu_spec.triton_kernels.groups import (
     scan,
     scanned,
 )
-from tpu_spec.triton_kernels.noise import fast_log, group_minimum, gumbel
+from tpu_spec.triton_kernels.noise import fast_log, group_minimum, group_of, gumbel
 from tpu_spec.triton_kernels.ranking import (
     INF,
     LOWEST,
@@ -29,6 +29,7 @@ from tpu_spec.triton_kernels.ranking import (
     winner,
 )
 from tpu_spec.triton_kernels.row import Row
+from tpu_spec.triton_kernels.shortlist import load_entries
 
 # The winner's score is the log of the mass plus a Gumbel, which is below -1.2 in one draw of 28.
 _FIRST_MARGIN = tl.constexpr(1.2)
@@ -52,26 +53,20 @@ def residual_masses(row: Row, scores: tl.tensor, ids: tl.tensor, rule: Rule, res
     return tl.maximum(residual.weight * fast_exp(scores) - drafted, 0.0)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def best_before(row: Row, cut: Cut, rule: Rule, key: tl.tuple, residual: Residual) -> tl.tensor:
     """Returns the winner among the tokens before `cut`, or `NO_ID` if none of them has any mass.
 
     With a `residual` of None, the masses are the tokens' own.
     """
     low, high = _write_bounds(row, cut, rule, key) - _FIRST_MARGIN, tl.full([], INF, tl.float32)
-    shift = tl.zeros([], tl.float32)
-    if residual is not None:
-        shift = tl.log(residual.weight)
     best_score, best_id = tl.full([], MINUS_INF, tl.float32), tl.full([], NO_ID, tl.int32)
     while high > best_score:
         num_groups, high = list_groups(row, row.scratch.bounds, tl.maximum(low, LOWEST), high)
         start = tl.zeros([], tl.int32)
         while start < num_groups:
             logits, ids, groups = gather(row, start, num_groups)
-            scores = tl.where(ranked_before(logits, ids, cut), scores_of(logits, rule), MINUS_INF)
-            if residual is not None:
-                scores = fast_log(residual_masses(row, scores, ids, rule, residual)) - shift
-            score, score_id = winner(scores + gumbel(key, ids, groups[:, None]), ids)
+            score, score_id = _winner_of(row, logits, ids, groups[:, None], cut, rule, key, residual)
             is_better = (score > MINUS_INF) & ranked_before(score, score_id, Cut(best_score, best_id))
             best_score, best_id = (
                 tl.where(is_better, score, best_score),
@@ -80,6 +75,33 @@ def best_before(row: Row, cut: Cut, rule: Rule, key: tl.tuple, residual: Residua
             start += GATHER_WIDTH
         low = tl.maximum(high - _LATER_MARGIN, best_score)
     return best_id
+
+
+@triton.jit
+def best_listed(
+    row: Row, length: tl.tensor, cut: Cut, rule: Rule, key: tl.tuple, residual: Residual
+) -> tl.tensor:
+    """As `best_before`, for a row whose kept tokens are all on a shortlist of at most `THREADS`."""
+    logits, ids = load_entries(row.scratch.listed, tl.arange(0, THREADS), length)
+    score, token_id = _winner_of(row, logits, ids, group_of(ids), cut, rule, key, residual)
+    return tl.where(score > MINUS_INF, token_id, NO_ID)
+
+
+@triton.jit
+def _winner_of(
+    row: Row,
+    logits: tl.tensor,
+    ids: tl.tensor,
+    groups: tl.tensor,
+    cut: Cut,
+    rule: Rule,
+    key: tl.tuple,
+    residual: Residual,
+) -> tl.tuple:
+    scores = tl.where(ranked_before(logits, ids, cut), scores_of(logits, rule), MINUS_INF)
+    if residual is not None:
+        scores = fast_log(residual_masses(row, scores, ids, rule, residual)) - tl.log(residual.weight)
+    return winner(scores + gumbel(key, ids, groups), ids)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from tpu_spec.triton_kernels.row import drawn_row, load_tokens
 _LARGEST_UNSHIFTED = tl.constexpr(draw_params.LARGEST_UNSHIFTED)
 
 
-@triton.jit(do_not_specialize=["first_request", "num_rows"])
+@triton.jit
 def write_processed(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: tl.tensor) -> None:
     slot = locate(batch, first_request, num_rows, tl.program_id(1))
     row, ids = drawn_row(batch, slot), tl.program_id(0) * SPAN + tl.arange(0, SPAN)

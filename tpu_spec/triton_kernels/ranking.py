@@ -101,17 +101,25 @@ def float_of_rank(rank: tl.tensor, num_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kth_largest(values: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Returns the k-th of under 1,024 values, rounded down to bfloat16, or -inf if there are too few."""
-    rank = tl.full([], -(2**31), tl.int32)
-    unit = tl.full([], 2**30, tl.int32)
-    while unit >= 2**16:
-        # Three counts of ten bits share one reduction, which settles two bits of the answer.
-        counts = tl.zeros(values.shape, tl.int32)
+def _short_rank(values: tl.tensor) -> tl.tensor:
+    """Numbers the bfloat16 values in order. A float32 gets the number of the one next to it, toward zero."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 16
+
+
+@triton.jit
+def kth_largest(values: tl.tensor, k: tl.tensor, best: tl.tensor) -> tl.tensor:
+    """Returns the k-th of under 1,024 values, rounded down to bfloat16. None is above `best`."""
+    low, high = tl.min(_short_rank(values)) - 1, _short_rank(best) + 1
+    while high - low > 1:
+        # Three counts of ten bits share one reduction, which leaves a quarter of the bracket.
+        step, counts = (high - low + 3) >> 2, tl.zeros(values.shape, tl.int32)
         for trial in tl.static_range(3):
-            counts += (values >= float_of_rank(rank + unit * (trial + 1), 16)).to(tl.int32) << (10 * trial)
+            counts += (values >= float_of_rank((low + step * (trial + 1)) << 16, 16)).to(tl.int32) << (
+                10 * trial
+            )
         packed = tl.sum(counts)
         for trial in tl.static_range(3):
-            rank += tl.where((packed >> (10 * trial)) & 1023 >= k, unit, 0)
-        unit >>= 2
-    return float_of_rank(rank, 16)
+            low += tl.where((packed >> (10 * trial)) & 1023 >= k, step, 0)
+        high = tl.minimum(high, low + step)
+    return float_of_rank(low << 16, 16)

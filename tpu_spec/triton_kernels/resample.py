@@ -1,4 +1,4 @@
-"""The third launch, one program per slot: `verification.ratio_tests`, for calls with draft logits."""
+"""The third launch, one program per slot: rejection sampling, for calls with draft logits."""
 
 import triton
 import triton.language as tl
@@ -14,14 +14,14 @@ from tpu_spec.triton_kernels.batch import (
     wait_for_last_launch,
 )
 from tpu_spec.triton_kernels.draw import noted_edge
+from tpu_spec.triton_kernels.groups import THREADS
 from tpu_spec.triton_kernels.measure import LIST_WIDTH
 from tpu_spec.triton_kernels.noise import row_uniform
-from tpu_spec.triton_kernels.perturbed import Residual, best_before, residual_masses
+from tpu_spec.triton_kernels.perturbed import Residual, best_before, best_listed, residual_masses
 from tpu_spec.triton_kernels.ranking import MINUS_INF, NO_ID, Rule, fixed, floating, ranked_before, scores_of
-from tpu_spec.triton_kernels.row import Row, drawn_row, load_tokens
+from tpu_spec.triton_kernels.row import Row, draft_logits_of, drawn_row, load_tokens
 from tpu_spec.triton_kernels.scratch import Notes, notes_at
 from tpu_spec.triton_kernels.shortlist import load_entries
-from tpu_spec.triton_kernels.summarise import draft_logits_of
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def notes_of(batch: Batch, slot: Slot, offsets: tl.tensor) -> Notes:
     return notes_at(slot.scratch + (offsets - slot.offset).to(tl.int64) * batch.scratch.stride)
 
 
-@triton.jit(do_not_specialize=["first_request", "num_rows"])
+@triton.jit
 def resample(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor) -> None:
     let_next_launch_start(batch)
     slot = locate(batch, first_request, num_rows, tl.program_id(0))
@@ -64,7 +64,11 @@ def resample(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor) -> Non
             tl.store(notes.result, drafts_at(batch, slot, slot.offset), has_q & ~is_redrawn)
         if is_redrawn:
             # Where rounding leaves no residual, p and q are equal and the draw from p stands.
-            token_id = best_before(row, noted_edge(row), rule, key, residual)
+            num_listed = tl.load(notes.num_listed)
+            if (num_listed >= 0) & (num_listed <= THREADS):
+                token_id = best_listed(row, num_listed, noted_edge(row), rule, key, residual)
+            else:
+                token_id = best_before(row, noted_edge(row), rule, key, residual)
             tl.store(notes.result, token_id, token_id != NO_ID)
 
 

@@ -14,11 +14,10 @@ from tpu_spec.triton_kernels.scratch import Scratch, Summary, scratch_at
 class Row(NamedTuple):
     logits: Any  # a pointer to the caller's
     grammar: Any  # a pointer to its bitmask
-    has_grammar: Any  # a constant, so the compiler drops the branch that is not taken
-    is_adjusted: Any  # if so, `scratch.adjusted` takes the place of the logits and the grammar
+    has_grammar: Any
+    is_adjusted: Any  # if so, the words in `scratch.adjusted` take the place of the logits and the grammar
     vocab_size: Any
     num_groups: Any
-    spans: Any  # 0, 1, 2, ... for at least every span
     summary: Summary
     scratch: Scratch
 
@@ -26,15 +25,25 @@ class Row(NamedTuple):
 @triton.jit
 def raw_row(batch: Batch, slot: Slot) -> Row:
     scratch = scratch_at(slot.scratch, batch.vocab_size)
+    return _plain_row(batch, slot, row_of(batch.logits, slot.row), scratch.raw, scratch)
+
+
+@triton.jit
+def draft_row(batch: Batch, slot: Slot) -> Row:
+    scratch = scratch_at(slot.scratch, batch.vocab_size)
+    return _plain_row(batch, slot, draft_logits_of(batch, slot), scratch.draft, scratch)
+
+
+@triton.jit
+def _plain_row(batch: Batch, slot: Slot, logits: tl.tensor, summary: Summary, scratch: Scratch) -> Row:
     return Row(
-        row_of(batch.logits, slot.row),
+        logits,
         slot.scratch,
         tl.full([], False, tl.int1),
         tl.full([], False, tl.int1),
         batch.vocab_size,
         tl.cdiv(batch.vocab_size, SPAN) * LANES,
-        tl.arange(0, batch.PADDED_SPANS),
-        scratch.raw,
+        summary,
         scratch,
     )
 
@@ -42,22 +51,23 @@ def raw_row(batch: Batch, slot: Slot) -> Row:
 @triton.jit
 def drawn_row(batch: Batch, slot: Slot) -> Row:
     raw = raw_row(batch, slot)
-    is_adjusted = raw.is_adjusted
-    if batch.tables is not None:
-        lists = setting(slot, "num_biases") | setting(slot, "num_bad_word_tokens")
-        flags = setting(slot, "has_allowed_ids") | setting(slot, "has_penalties")
-        is_adjusted = ((lists | flags) != 0) | holds_back_stops(slot)
+    lists = setting(slot, "num_biases") | setting(slot, "num_bad_word_tokens")
+    flags = setting(slot, "has_allowed_ids") | setting(slot, "has_penalties")
     return Row(
         raw.logits,
         raw.grammar if batch.grammar is None else row_of(batch.grammar, slot.row),
         tl.full([], batch.grammar is not None, tl.int1),
-        is_adjusted,
+        ((lists | flags) != 0) | holds_back_stops(slot),
         raw.vocab_size,
         raw.num_groups,
-        raw.spans,
         raw.scratch.drawn,
         raw.scratch,
     )
+
+
+@triton.jit
+def draft_logits_of(batch: Batch, slot: Slot) -> tl.tensor:
+    return row_of(batch.draft_logits, slot.request * batch.NUM_DRAFTS + slot.offset)
 
 
 @triton.jit
@@ -77,12 +87,8 @@ def has_bit(words: tl.tensor, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.
 
 
 @triton.jit
-def bits_of_run(
-    words: tl.tensor, num_words: tl.tensor, start: tl.tensor, HEIGHT: tl.constexpr, FILL: tl.constexpr
-) -> tl.tensor:  # bool[HEIGHT, 128]
-    index = start // 32 + tl.arange(0, HEIGHT * LANES // 32)
-    run = tl.load(words + index, index < num_words, FILL)
-    return tl.reshape((run[:, None] >> tl.arange(0, 32)[None, :]) & 1 != 0, [HEIGHT, LANES])
+def bits_of(words: tl.tensor) -> tl.tensor:  # i32[n] -> bool[n, 32]
+    return (words[:, None] >> tl.arange(0, 32)[None, :]) & 1 != 0
 
 
 @triton.jit
@@ -91,21 +97,37 @@ def ids_of_run(start: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:  # i32[HEIG
 
 
 @triton.jit
-def load_run(logits: tl.tensor, vocab_size: tl.tensor, start: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
-    """Returns the logits from `start`, a multiple of 128, on, as f32[HEIGHT, 128]."""
-    ids = ids_of_run(start, HEIGHT)
-    # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
-    return tl.load(logits + ids, ids < vocab_size, MINUS_INF, eviction_policy="evict_first").to(tl.float32)
+def ids_of_words(words: tl.tensor) -> tl.tensor:  # i32[n] -> i32[n, 32]
+    return words[:, None] * 32 + tl.arange(0, 32)[None, :]
 
 
 @triton.jit
-def load_run_of(row: Row, start: tl.tensor, HEIGHT: tl.constexpr, ADJUSTED: tl.constexpr) -> tl.tensor:
+def load_words(row: Row, words: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:  # i32[n] -> f32[n, 32]
+    """Returns the 32 logits of each of these words of a bitmask, with only the grammar applied."""
+    ids = ids_of_words(words)
+    logits = tl.load(row.logits + ids, is_wanted[:, None] & (ids < row.vocab_size), MINUS_INF).to(tl.float32)
+    if row.has_grammar:
+        is_allowed = bits_of(tl.load(row.grammar + words, is_wanted & (words * 32 < row.vocab_size), 0))
+        logits = tl.where(is_allowed, logits, banned(logits))
+    return logits
+
+
+@triton.jit
+def load_run(row: Row, start: tl.tensor, HEIGHT: tl.constexpr, ADJUSTED: tl.constexpr) -> tl.tensor:
+    """Returns the logits from `start`, a multiple of 128, on, as f32[HEIGHT, 128]."""
+    words = start // 32 + tl.arange(0, HEIGHT * LANES // 32)
+    is_word = words * 32 < row.vocab_size
     if ADJUSTED:
-        run = load_run(row.scratch.adjusted, row.vocab_size, start, HEIGHT)
+        is_copied = tl.load(row.scratch.is_copied + words, is_word, 0)[:, None] != 0
+        copies = tl.load(row.scratch.adjusted + ids_of_words(words), is_copied, 0.0)
+        run = tl.reshape(tl.where(is_copied, copies, load_words(row, words, is_word)), [HEIGHT, LANES])
     else:
-        run = load_run(row.logits, row.vocab_size, start, HEIGHT)
+        ids = ids_of_run(start, HEIGHT)
+        # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
+        run = tl.load(row.logits + ids, ids < row.vocab_size, MINUS_INF, eviction_policy="evict_first")
+        run = run.to(tl.float32)
         if row.has_grammar:
-            is_allowed = bits_of_run(row.grammar, tl.cdiv(row.vocab_size, 32), start, HEIGHT, 0)
+            is_allowed = tl.reshape(bits_of(tl.load(row.grammar + words, is_word, 0)), [HEIGHT, LANES])
             run = tl.where(is_allowed, run, banned(run))
     return run
 
@@ -113,32 +135,40 @@ def load_run_of(row: Row, start: tl.tensor, HEIGHT: tl.constexpr, ADJUSTED: tl.c
 @triton.jit
 def load_tokens(row: Row, ids: tl.tensor) -> tl.tensor:
     is_token = ids < row.vocab_size
+    # Asked for first, so that the wait for it overlaps the wait for the logits.
+    is_copied = (
+        tl.load(row.scratch.is_copied + (ids >> 5), ids < tl.where(row.is_adjusted, row.vocab_size, 0), 0)
+        != 0
+    )
+    logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
+    if row.has_grammar:
+        logits = tl.where(has_bit(row.grammar, ids, is_token), logits, MINUS_INF)
     if row.is_adjusted:
-        logits = tl.load(row.scratch.adjusted + ids, is_token, MINUS_INF)
-    else:
-        logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
-        if row.has_grammar:
-            logits = tl.where(has_bit(row.grammar, ids, is_token), logits, MINUS_INF)
+        logits = tl.where(is_copied, tl.load(row.scratch.adjusted + ids, is_copied, 0.0), logits)
     return logits
 
 
 @triton.jit
-def span_bests(row: Row, summary: Summary) -> tl.tensor:
-    return tl.load(summary.span_bests + row.spans, row.spans * LANES < row.num_groups, MINUS_INF)
+def span_bests(batch: Batch, row: Row) -> tl.tensor:
+    spans = tl.arange(0, batch.PADDED_SPANS)
+    return tl.load(row.summary.span_bests + spans, spans * LANES < row.num_groups, MINUS_INF)
 
 
 @triton.jit
-def best_and_mass(row: Row, summary: Summary, scale: tl.tensor) -> tl.tuple:
+def best_and_mass(batch: Batch, row: Row, scale: tl.tensor) -> tl.tuple:
     """Returns the best logit, and the mass of all tokens if it was summed, or -1 if there is a NaN."""
-    bests = span_bests(row, summary)
-    masses = tl.load(summary.span_masses + row.spans, row.spans * LANES < row.num_groups, 0.0)
+    bests, spans = span_bests(batch, row), tl.arange(0, batch.PADDED_SPANS)
+    masses = tl.load(row.summary.span_masses + spans, spans * LANES < row.num_groups, 0.0)
     best = tl.max(bests)
-    total = tl.sum(fixed(tl.where(masses > 0, masses * fast_exp((bests - best) * scale), 0.0)))
-    return best, tl.where(tl.min(masses) < 0, -1.0, floating(total))
+    flags = tl.max(tl.where(masses < 0, 2, (masses > 0).to(tl.int32)))
+    total = tl.where(flags == 2, -1.0, 0.0)
+    if flags == 1:
+        total = floating(tl.sum(fixed(tl.where(masses > 0, masses * fast_exp((bests - best) * scale), 0.0))))
+    return best, total
 
 
 @triton.jit
-def first_best(row: Row, best: tl.tensor) -> tl.tensor:
-    span = tl.min(tl.where(span_bests(row, row.summary) == best, row.spans, NO_ID))
+def first_best(batch: Batch, row: Row, best: tl.tensor) -> tl.tensor:
+    span = tl.min(tl.where(span_bests(batch, row) == best, tl.arange(0, batch.PADDED_SPANS), NO_ID))
     ids = ids_of_run(span * SPAN, GROUP_SIZE)
     return tl.min(tl.where(load_tokens(row, ids) == best, ids, NO_ID))

@@ -24,30 +24,32 @@ from tpu_spec.triton_kernels.ranking import INF, MINUS_INF, Cut, Rule, masses_of
 from tpu_spec.triton_kernels.row import (
     Row,
     best_and_mass,
+    draft_logits_of,
+    draft_row,
     drawn_row,
     first_best,
     holds_back_stops,
     load_tokens,
     span_bests,
 )
-from tpu_spec.triton_kernels.summarise import draft_logits_of, summarise_adjusted
+from tpu_spec.triton_kernels.summarise import summarise_adjusted
 
 _NAN_LOGITS = tl.constexpr(-int(Status.NAN_LOGITS))
 _NO_TOKEN_LEFT = tl.constexpr(-int(Status.NO_TOKEN_LEFT))
 _HISTORY_FULL = tl.constexpr(-int(Status.HISTORY_FULL))
 
 
-@triton.jit(do_not_specialize=["first_request", "num_rows"])
+@triton.jit
 def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: Output) -> None:
-    """`output` is None where a later launch writes it, and for a bare draw a pointer to the results."""
+    """`output` is None where a later launch writes it."""
     let_next_launch_start(batch)
     slot = locate(batch, first_request, num_rows, tl.program_id(0))
     if slot.is_active:
         row, filters, key = drawn_row(batch, slot), rule_of(batch, slot, 0.0), key_of(batch, slot)
         wait_for_last_launch(batch)
-        if batch.tables is not None and holds_back_stops(slot):
+        if holds_back_stops(slot):
             _yield_if_nothing_is_left(batch, slot, row, filters)
-        best, whole_mass = best_and_mass(row, row.summary, filters.scale)
+        best, whole_mass = best_and_mass(batch, row, filters.scale)
         rule = Rule(best, filters.scale, filters.min_score, filters.top_p, filters.top_k)
         may_need_edge: tl.constexpr = batch.PROCESSED_LOGPROBS or batch.draft_logits is not None
 
@@ -59,7 +61,7 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         elif best == MINUS_INF:
             result = tl.full([], _NO_TOKEN_LEFT, tl.int32)
         elif (rule.scale == 0) | (best == INF):
-            result = first_best(row, best)
+            result = first_best(batch, row, best)
             note_edge(row, Cut(best, result + 1), 1.0)
         else:
             result = draw(row, rule, key, whole_mass, needs_edge(batch, slot), may_need_edge)
@@ -68,9 +70,7 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         tl.store(row.scratch.notes.result, result)
         tl.store(row.scratch.notes.best, best)
         tl.store(row.scratch.notes.ratio, ratio)
-        if batch.draw_params is not None:
-            tl.store(output + slot.row, result)
-        elif batch.METHOD is None and not batch.GIVES_LOGITS:
+        if batch.METHOD is None and not batch.GIVES_LOGITS:
             tl.store(output.status + slot.request, tl.maximum(-result, 0))
             write_token(batch, slot, output, tl.maximum(result, -1))
     else:
@@ -79,7 +79,7 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
 
 @triton.jit
 def _yield_if_nothing_is_left(batch: Batch, slot: Slot, row: Row, rule: Rule) -> None:
-    if tl.max(span_bests(row, row.summary)) == MINUS_INF:
+    if tl.max(span_bests(batch, row)) == MINUS_INF:
         span = tl.zeros([], tl.int32)
         while span * LANES < row.num_groups:
             release_stops(batch, slot, row, span)
@@ -93,7 +93,7 @@ def _weigh_draft(batch: Batch, slot: Slot, row: Row, rule: Rule) -> tl.tensor:
     """Returns p / q of the slot's draft, or -1 if the drafter's row is of no use."""
     tl.debug_barrier()  # one thread noted the edge
     draft = drafts_at(batch, slot, slot.offset)
-    draft_best, draft_mass = best_and_mass(row, row.scratch.draft, rule.scale)
+    draft_best, draft_mass = best_and_mass(batch, draft_row(batch, slot), rule.scale)
     drafter = tl.load(draft_logits_of(batch, slot) + draft, draft < row.vocab_size, MINUS_INF).to(tl.float32)
     q = tl.exp((drafter - draft_best) * rule.scale) / draft_mass
     logit, kept_mass = load_tokens(row, draft), tl.load(row.scratch.notes.kept_mass)

@@ -34,38 +34,42 @@ from tpu_spec.triton_kernels.scratch import LIST_CAPACITY, TokenList
 # Gathering this many groups costs about as much as one pass over the row, or as the passes of a search.
 GROUPS_FOR_A_PASS = tl.constexpr(256)
 GROUPS_FOR_A_SEARCH = tl.constexpr(2048)
+SMALL_K = tl.constexpr(THREADS.value // 2)
 _RANK_WIDTH = tl.constexpr(128)
 _RANK_HEIGHT = tl.constexpr(32)
 
 
-@triton.jit
-def logit_below_top(row: Row, k: tl.tensor, rule: Rule) -> tl.tensor:
+@triton.jit(noinline=True)
+def logit_below_top(row: Row, k: tl.tensor, best: tl.tensor) -> tl.tensor:
     """Returns a logit that k groups reach, so that the k-th token does too, or -inf."""
-    if k <= THREADS // 2:
+    if k <= SMALL_K:
         columns, start = tl.full([THREADS, 4], MINUS_INF, tl.float32), tl.zeros([], tl.int32)
         while start < row.num_groups:
             for part in tl.static_range(TRIPS_AT_ONCE):
                 columns = tl.maximum(columns, scan(row, row.summary.maxima, start + part * SCAN_WIDTH))
             start += TRIPS_AT_ONCE * SCAN_WIDTH
-        least = kth_largest(tl.max(columns, axis=1), k)
+        least = kth_largest(tl.max(columns, axis=1), k, best)
     else:
-        least = logit_reaching(row, k.to(tl.float32), rule, False)
+        least = logit_reaching(row, k.to(tl.float32), None)
     return least
 
 
-@triton.jit
-def logit_reaching(row: Row, limit: tl.tensor, rule: Rule, BY_MASS: tl.constexpr) -> tl.tensor:
-    """Returns a logit at or above which the groups' maxima alone have this count or mass, or -inf."""
+@triton.jit(noinline=True)
+def logit_reaching(row: Row, limit: tl.tensor, rule: Rule) -> tl.tensor:
+    """Returns a logit at or above which the groups' maxima alone have this mass, or -inf.
+
+    With a `rule` of None, each has a mass of 1.
+    """
     rank, step = tl.full([], -(2**31), tl.int32), tl.zeros([], tl.int32)
     while step < 16:
         trial = rank + (1 << (31 - step))
         weights, start = tl.zeros([THREADS, 4], tl.float32), tl.zeros([], tl.int32)
         while start < row.num_groups:
-            maxima = scan(row, row.summary.maxima, start)
-            weights += tl.where(
-                maxima >= float_of_rank(trial, 16), masses_of(maxima, rule) if BY_MASS else 1.0, 0.0
-            )
-            start += SCAN_WIDTH
+            for part in tl.static_range(TRIPS_AT_ONCE):
+                maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
+                weight = 1.0 if rule is None else masses_of(maxima, rule)
+                weights += tl.where(maxima >= float_of_rank(trial, 16), weight, 0.0)
+            start += TRIPS_AT_ONCE * SCAN_WIDTH
         rank = tl.where(tl.sum(weights) >= limit, trial, rank)
         step += 1
     return float_of_rank(rank, 16)
@@ -74,7 +78,11 @@ def logit_reaching(row: Row, limit: tl.tensor, rule: Rule, BY_MASS: tl.constexpr
 @triton.jit
 def collect(row: Row, least: tl.tensor, max_groups: tl.tensor) -> tl.tensor:
     """Fills `scratch.listed` with the tokens from `least` up. Returns their number, or -1 for too many."""
-    least = tl.maximum(least, LOWEST)
+    return _collect(row, tl.maximum(least, LOWEST), tl.full([], max_groups, tl.int32))
+
+
+@triton.jit(noinline=True)
+def _collect(row: Row, least: tl.tensor, max_groups: tl.tensor) -> tl.tensor:
     num_groups = list_groups(row, row.summary.maxima, least, INF)[0]
     length, start = tl.where(num_groups > max_groups, LIST_CAPACITY + 1, 0), tl.zeros([], tl.int32)
     while (start < num_groups) & (length <= LIST_CAPACITY):
@@ -105,7 +113,7 @@ def load_entries(tokens: TokenList, entries: tl.tensor, length: tl.tensor) -> tl
     )
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def put_in_order(row: Row, length: tl.tensor) -> None:
     """Copies `scratch.listed` to `scratch.ranked`, best first, by comparing every pair."""
     start = tl.zeros([], tl.int32)

@@ -11,71 +11,89 @@ from tpu_spec.triton_kernels.batch import (
     let_next_launch_start,
     locate,
     needs_edge,
-    row_of,
     rule_of,
     setting,
+    wait_for_last_launch,
 )
-from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
+from tpu_spec.triton_kernels.draw import tries_bounds
+from tpu_spec.triton_kernels.noise import GROUP_SIZE, IS_INTERPRETED, LANES, SPAN
 from tpu_spec.triton_kernels.ranking import INF, LOG2_E, MINUS_INF, Rule, fast_exp, fixed, floating
-from tpu_spec.triton_kernels.row import Row, drawn_row, load_run, load_run_of
-from tpu_spec.triton_kernels.scratch import Summary
+from tpu_spec.triton_kernels.row import Row, draft_row, drawn_row, load_run, raw_row
 
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 
-@triton.jit(do_not_specialize=["first_request", "num_rows"])
+@triton.jit
 def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor) -> None:
+    """The grid's last axis has one program, or a second one for the raw and the drafter's logits."""
+    wait_for_last_launch(batch)
     let_next_launch_start(batch)
     span, slot = tl.program_id(0), locate(batch, first_request, num_rows, tl.program_id(1))
     if slot.is_active:
         row, rule = drawn_row(batch, slot), rule_of(batch, slot, 0.0)
-        if batch.tables is not None and not batch.PROCESSED_LOGPROBS and setting(slot, "num_logprobs") >= 0:
-            raw = load_run(row.logits, row.vocab_size, span * SPAN, GROUP_SIZE)
-            _summarise_span(raw, row.scratch.raw, span, 1.0, True)
-        if batch.tables is not None and row.is_adjusted:
-            adjust_span(batch, slot, row, span)
-            summarise_adjusted(batch, slot, row, rule, span)
-        else:
-            logits = load_run_of(row, span * SPAN, GROUP_SIZE, False)
-            _summarise_span(logits, row.summary, span, rule.scale, sums_masses(batch, slot, rule))
-        if batch.draft_logits is not None and is_ratio_tested(batch, slot):
-            drafter = load_run(draft_logits_of(batch, slot), row.vocab_size, span * SPAN, GROUP_SIZE)
-            _summarise_span(drafter, row.scratch.draft, span, rule.scale, True)
+        if tl.program_id(2) == tl.num_programs(2) - 1:
+            if not batch.PROCESSED_LOGPROBS and setting(slot, "num_logprobs") >= 0:
+                _summarise_span(raw_row(batch, slot), span, 1.0, True, False)
+            if batch.draft_logits is not None and is_ratio_tested(batch, slot):
+                _summarise_span(draft_row(batch, slot), span, rule.scale, True, False)
+        if tl.program_id(2) == 0:
+            if row.is_adjusted:
+                adjust_span(batch, slot, row, span)
+                summarise_adjusted(batch, slot, row, rule, span)
+            else:
+                _summarise_span(row, span, rule.scale, _sums_masses(batch, slot, rule), False)
 
 
 @triton.jit
-def draft_logits_of(batch: Batch, slot: Slot) -> tl.tensor:
-    return row_of(batch.draft_logits, slot.request * batch.NUM_DRAFTS + slot.offset)
-
-
-@triton.jit
-def sums_masses(batch: Batch, slot: Slot, rule: Rule) -> tl.tensor:
-    """Masses are worth summing where one is needed, and neither top-k nor min-p would take from it."""
-    is_needed = (rule.top_p < 1) | needs_edge(batch, slot)
-    return is_needed & (rule.scale > 0) & (rule.top_k == 0) & (rule.min_score == MINUS_INF)
+def _sums_masses(batch: Batch, slot: Slot, rule: Rule) -> tl.tensor:
+    """Masses are worth summing where one is needed and no filter takes from it, or to bound a large top-k."""
+    is_whole = ((rule.top_p < 1) | needs_edge(batch, slot)) & (rule.top_k == 0)
+    is_needed = is_whole | tries_bounds(rule, needs_edge(batch, slot))
+    return is_needed & (rule.scale > 0) & (rule.min_score == MINUS_INF)
 
 
 @triton.jit
 def summarise_adjusted(batch: Batch, slot: Slot, row: Row, rule: Rule, span: tl.tensor) -> None:
-    logits = load_run_of(row, span * SPAN, GROUP_SIZE, True)
-    _summarise_span(logits, row.summary, span, rule.scale, sums_masses(batch, slot, rule))
+    _summarise_span(row, span, rule.scale, _sums_masses(batch, slot, rule), True)
 
 
 @triton.jit
 def _summarise_span(
-    logits: tl.tensor, summary: Summary, span: tl.tensor, scale: tl.tensor, with_masses: tl.tensor
+    row: Row, span: tl.tensor, scale: tl.tensor, with_masses: tl.tensor, ADJUSTED: tl.constexpr
 ) -> None:
-    groups = span * LANES + tl.arange(0, LANES)
-    maxima = tl.max(logits, axis=0)
-    best = tl.max(maxima)
-    size = tl.sum(tl.sum(tl.abs(logits), axis=0))  # a NaN exactly if a logit is one
-    mass = tl.zeros([], tl.float32)
+    # As many rows of 128 as a warp can have in flight without spilling registers.
+    height: tl.constexpr = 8 if ADJUSTED else 16 if row.logits.dtype.element_ty == tl.float32 else GROUP_SIZE
+    groups, maxima = span * LANES + tl.arange(0, LANES), tl.full([LANES], MINUS_INF, tl.float32)
+    for first in tl.static_range(0, SPAN, height * LANES):
+        maxima = _larger(maxima, _largest(load_run(row, span * SPAN + first, height, ADJUSTED)))
+    best = _largest(maxima)
+    tl.store(row.summary.maxima + groups, maxima)
+    tl.store(row.summary.span_bests + span, best)
+    mass = tl.where(best != best, -1.0, 0.0)
     if (best > MINUS_INF) & (best < INF) & with_masses:
-        # Adding 1 leaves a share in the float's low bits, in fixed point, and is cheaper than a conversion.
-        shares = tl.exp2((logits - tl.where(maxima > MINUS_INF, maxima, 0.0)[None, :]) * (scale * LOG2_E)) + 1
-        masses = tl.sum(shares.to(tl.int32, bitcast=True) - _BITS_OF_ONE, axis=0).to(tl.float32) * 2.0**-23
-        tl.store(summary.masses + groups, masses)
+        peaks, sums = tl.where(maxima > MINUS_INF, maxima, 0.0)[None, :], tl.zeros([LANES], tl.int32)
+        for first in tl.static_range(0, SPAN, height * LANES):
+            # Read again, from the cache: holding the span in registers would halve the programs in flight.
+            logits = load_run(row, span * SPAN + first, height, ADJUSTED)
+            # Adding 1 leaves a share in the float's low bits, in fixed point. A conversion is dearer.
+            shares = tl.exp2((logits - peaks) * (scale * LOG2_E)) + 1
+            sums += tl.sum(shares.to(tl.int32, bitcast=True) - _BITS_OF_ONE, axis=0)
+        masses = sums.to(tl.float32) * 2.0**-23
+        tl.store(row.summary.masses + groups, masses)
         mass = floating(tl.sum(fixed(masses * fast_exp((maxima - best) * scale))))
-    tl.store(summary.maxima + groups, maxima)
-    tl.store(summary.span_bests + span, best)
-    tl.store(summary.span_masses + span, tl.where(size != size, -1.0, mass))
+    tl.store(row.summary.span_masses + span, mass)
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _largest(values: tl.tensor) -> tl.tensor:
+    """Returns the maximum along the first axis, which unlike `tl.max` is a NaN if any value is."""
+    if IS_INTERPRETED:  # the interpreter would call `_larger` for each pair
+        largest = tl.max(values, axis=0) + tl.sum(tl.where(values != values, values, 0.0), axis=0)
+    else:
+        largest = tl.reduce(values, 0, _larger)
+    return largest

@@ -1,0 +1,96 @@
+"""The Triton kernels on rows of several spans, where programs must agree and shortcuts come into play."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.sampler import harness
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
+from tpu_spec.noise import SPAN
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton")]
+ON_GPU = jax.default_backend() == "gpu"
+VOCAB, ROWS, DRAFTS = 2 * SPAN + 77, 16 if ON_GPU else 3, 2
+SEEDS = range(20 if ON_GPU else 1)
+# Either side of the ends of words and spans.
+EDGES = [0, 31, 32, SPAN - 1, SPAN, 2 * SPAN - 1, 2 * SPAN, VOCAB - 1]
+
+
+def assert_as_reference(function, *arguments, **options):
+    drawn, expected = (
+        function(*arguments, implementation=name, **options) for name in ("triton", "reference")
+    )
+    for ours, theirs in zip(jax.tree.leaves(drawn), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+    return expected
+
+
+def requests_that_touch(likely, rng):
+    """Each list changes some of the likely tokens, so a change that is lost shows in the logprobs."""
+
+    def some(count):
+        return rng.choice(likely, count, replace=False).tolist()
+
+    outputs = [[*some(6), *some(6), *rng.integers(VOCAB, size=150).tolist()] for _ in range(ROWS)]
+    params = [
+        SamplingParams(
+            **({"top_k": 30}, {"top_p": 0.9}, {"top_k": 12, "min_p": 0.01})[row % 3],
+            seed=int(rng.integers(2**31)),
+            repetition_penalty=1.1,
+            frequency_penalty=0.3,
+            presence_penalty=-0.2,
+            logit_bias=dict(zip(some(5), rng.normal(size=5), strict=True)),
+            allowed_token_ids=[*some(30), *range(0, VOCAB, 3)] if row % 3 == 1 else None,
+            bad_words_token_ids=[some(1), [outputs[row][-1], *some(1)], some(2)],
+            stop_token_ids=some(2),
+            min_tokens=1000,
+            logprobs=32,
+        )
+        for row in range(ROWS)
+    ]
+    prompts = [[*some(8), *rng.integers(VOCAB, size=(20, 3000)[row % 2]).tolist()] for row in range(ROWS)]
+    return TPUSupportedSamplingMetadata.from_params(
+        params, ROWS, VOCAB, prompt_token_ids=prompts, output_token_ids=outputs
+    )
+
+
+def test_penalties_and_masks_reach_every_span():
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        likely = np.union1d(EDGES, rng.integers(VOCAB, size=32))
+        logits = rng.normal(size=(ROWS, DRAFTS + 1, VOCAB))
+        logits[..., likely] += 9
+        masks = [harness.bitmask(rng.choice(VOCAB, 2 * VOCAB), VOCAB) for _ in range(ROWS * (DRAFTS + 1))]
+        logits, meta = logits.astype(ml_dtypes.bfloat16), requests_that_touch(likely, rng)
+        options = {
+            "grammar_bitmask": np.reshape(masks, (ROWS, DRAFTS + 1, -1)),
+            "logprobs_mode": "processed",
+            "stream": rng.integers(99, size=ROWS),
+        }
+        # Drafts that will be accepted, so that later rows must count them as output.
+        drafts, positions = np.full((ROWS, DRAFTS), -1), np.arange(ROWS)
+        for place in range(DRAFTS):
+            drawn = verify(logits, drafts, meta, positions, implementation="reference", **options)
+            drafts[:, place] = drawn.token_ids[:, place]
+        expected = assert_as_reference(verify, logits, drafts, meta, positions, **options)
+        assert expected.num_sampled.tolist() == [DRAFTS + 1] * ROWS
+
+
+@pytest.mark.parametrize(
+    ("spread", "filters"),
+    [
+        (4, {"top_k": 150, "top_p": 0.7}),  # bounds on the top k's mass settle most draws
+        (2, {"top_k": 200, "top_p": 0.9}),  # and here few
+        (2, {"top_k": 130}),
+        (0.3, {"top_p": 0.6}),  # only the tail's mass does
+        (0, {"top_p": 0.5}),
+    ],
+)
+def test_draws_that_are_checked_by_bounds_are_the_references(spread, filters):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        logits = (spread * rng.normal(size=(ROWS, VOCAB))).astype(ml_dtypes.bfloat16)
+        params = [SamplingParams(**filters, seed=int(rng.integers(2**31))) for _ in range(ROWS)]
+        meta = TPUSupportedSamplingMetadata.from_params(params, ROWS, VOCAB)
+        assert_as_reference(sample, logits, meta, np.arange(ROWS))

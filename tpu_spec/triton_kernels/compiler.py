@@ -1,0 +1,65 @@
+"""Compiles launches from their shapes, which needs neither torch nor a GPU."""
+
+import functools
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tpu_spec.triton_kernels.launch import ALIGNMENT, Aligned, Buffer, Launch, is_constant
+
+_TYPES = {
+    "bool": "u1",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+}
+
+
+def can_overlap_launches(target: GPUTarget) -> bool:
+    return target.backend == "cuda" and target.arch >= 90
+
+
+def integer_type(value: int) -> str:
+    return "i32" if value < 2**31 else "i64"
+
+
+def compile_launches(launches: list[Launch], target: GPUTarget, device: int | None = None) -> list[Any]:
+    """Returns a `CompiledKernel` for each. One that Triton launches is tied to a `device`."""
+    return [_compile(*_variant(launch), target, device) for launch in launches]
+
+
+def _variant(launch: Launch) -> tuple[Any, ...]:
+    """Returns all that the kernel's code depends on."""
+    constants, aligned = [], []
+
+    def type_of(argument: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(argument, tuple):
+            return type(argument)(*(type_of(item, (*path, index)) for index, item in enumerate(argument)))
+        if is_constant(argument):
+            constants.append((path, getattr(argument, "value", None)))
+            return "constexpr"
+        if isinstance(argument, Aligned) or (isinstance(argument, Buffer) and argument.is_aligned):
+            aligned.append(path)
+        return f"*{_TYPES[argument.dtype]}" if isinstance(argument, Buffer) else integer_type(argument)
+
+    types = tuple(type_of(argument, (index,)) for index, argument in enumerate(launch.arguments))
+    return launch.kernel, types, tuple(constants), tuple(aligned), tuple(launch.options.items())
+
+
+@functools.cache
+def _compile(
+    kernel: Any, types: Any, constants: Any, aligned: Any, options: Any, target: GPUTarget, device: int | None
+) -> Any:
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}
+    return triton.compile(ASTSource(kernel, signature, dict(constants), attributes), target, dict(options))
