@@ -1,1 +1,1 @@
-"""TPU kernels. `draw` has the entry points."""
+"""TPU kernels. `launch` has the entry points."""

@@ -1,0 +1,56 @@
+"""The back end for CUDA. Its kernels take a whole call."""
+
+import dataclasses
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec.backends.interface import Answer, Backend
+from tpu_spec.call import Call, Options
+from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
+
+
+def why_unavailable() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "needs triton"
+    from tpu_spec.triton_kernels import jax_call  # optional
+
+    return jax_call.why_unavailable()
+
+
+def _run(call: Call, options: Options) -> Answer:
+    from tpu_spec.triton_kernels import jax_call
+
+    def empty() -> SampleOutput | VerifyOutput:
+        zeros = jnp.zeros(call.num_requests, jnp.int32)
+        if options.method is None:
+            return SampleOutput(zeros, zeros, Logprobs.empty(zeros.shape, options.max_logprobs))
+        return VerifyOutput.empty(zeros.shape, call.num_drafts, call.meta)
+
+    if call.stream is not None:
+        call = call._replace(stream=jnp.broadcast_to(call.stream, call.num_requests))
+    kept = None
+    if options.keeps_logits:
+        shape = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), jnp.float32)
+        processed = jax_call.call(call, dataclasses.replace(options, gives_logits=True), shape)
+        kept = processed * jnp.where(call.meta.temperature > 0, call.meta.temperature, 1.0)[:, None]
+    return Answer(jax_call.call(call, options, jax.eval_shape(empty)), jnp.int32(0), kept)
+
+
+BACKEND = Backend(
+    name="triton",
+    parameters=frozenset(
+        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs"}
+        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"}
+        | {
+            "allowed_token_ids",
+            "bad_words_token_ids",
+            "min_tokens",
+            "max_tokens",
+            "stop_token_ids",
+            "ignore_eos",
+        }
+    ),
+    run=_run,
+)

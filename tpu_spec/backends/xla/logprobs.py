@@ -1,0 +1,94 @@
+"""The chosen token's logprob and rank, and the most likely tokens, without sorting."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.backends.rows import only_where
+from tpu_spec.backends.xla import filters
+from tpu_spec.results import Logprobs
+
+_BLOCK = 128
+
+
+def of_rows(
+    logits: jax.Array,  # f32[R, V]
+    scale: jax.Array,  # f32[R, 1]
+    token_ids: jax.Array,  # i32[R]; negative where the row failed
+    num_logprobs: jax.Array,  # i32[R]; -1 where none are wanted
+    width: int,
+) -> Logprobs:
+    best, best_id = filters.best_token(logits)
+    total = jnp.exp(_scores(logits, jnp.arange(logits.shape[1]), best, best_id, scale)).sum(
+        axis=1, keepdims=True
+    )
+    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1, mode="clip")
+    top = _top_tokens(logits, jnp.maximum(num_logprobs.max(), 1), width)
+    return of_top(*top, total, scale, chosen, (logits >= chosen).sum(axis=1), token_ids, num_logprobs)
+
+
+def of_top(
+    top_logits: jax.Array,  # f32[R, N], best first
+    top_ids: jax.Array,  # i32[R, N]
+    total: jax.Array,  # f32[R, 1]: the sum of exp((logit - best) * scale)
+    scale: jax.Array,
+    chosen: jax.Array,  # f32[R, 1]: the drawn token's logit
+    rank: jax.Array,
+    token_ids: jax.Array,
+    num_logprobs: jax.Array,
+) -> Logprobs:
+    def logprob(logits: jax.Array, ids: jax.Array) -> jax.Array:
+        return _scores(logits, ids, top_logits[:, :1], top_ids[:, :1], scale) - jnp.log(total)
+
+    is_listed = (jnp.arange(top_ids.shape[1]) < num_logprobs[:, None]) & (top_logits > -jnp.inf)
+    logprobs = Logprobs(
+        sampled=logprob(chosen, token_ids[:, None])[:, 0],
+        rank=rank,
+        top_token_ids=jnp.where(is_listed, top_ids, -1),
+        top_logprobs=jnp.where(is_listed, logprob(top_logits, top_ids), -jnp.inf),
+    )
+    return only_where((num_logprobs >= 0) & (token_ids >= 0), logprobs)
+
+
+def _scores(
+    logits: jax.Array, ids: jax.Array, best: jax.Array, best_id: jax.Array, scale: jax.Array
+) -> jax.Array:
+    return jnp.where(ids == best_id, 0.0, jnp.where(best == jnp.inf, -jnp.inf, (logits - best) * scale))
+
+
+def _top_tokens(logits: jax.Array, count: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the first `count` logits in rank and their ids, each [R, width].
+
+    They lie in the `count` blocks with the largest maxima, so only those blocks are searched.
+    """
+    num_rows, vocab_size = logits.shape
+    if vocab_size <= width * _BLOCK:
+        return _take_best(logits, jnp.arange(vocab_size), count, width)
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(num_rows, -1, _BLOCK)
+    maxima, block_ids = _take_best(blocks.max(axis=2), jnp.arange(blocks.shape[1]), count, width)
+    members = jnp.take_along_axis(blocks, block_ids[:, :, None], axis=1, mode="clip")
+    members = jnp.where(maxima[:, :, None] > -jnp.inf, members, -jnp.inf)
+    member_ids = block_ids[:, :, None] * _BLOCK + jnp.arange(_BLOCK)
+    return _take_best(members.reshape(num_rows, -1), member_ids.reshape(num_rows, -1), count, width)
+
+
+def _take_best(
+    values: jax.Array, ids: jax.Array, count: jax.Array, width: int
+) -> tuple[jax.Array, jax.Array]:
+    def take(place: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        values, best_values, best_ids = state
+        best = values.max(axis=1, keepdims=True)
+        best_id = jnp.where(values == best, ids, jnp.iinfo(jnp.int32).max).min(axis=1, keepdims=True)
+        is_place = jnp.arange(width) == place
+        return (
+            jnp.where(ids == best_id, -jnp.inf, values),
+            jnp.where(is_place, best, best_values),
+            jnp.where(is_place, best_id, best_ids),
+        )
+
+    empty = Logprobs.empty((len(values),), width)
+    _, best_values, best_ids = lax.fori_loop(
+        0, count, take, (values, empty.top_logprobs, empty.top_token_ids)
+    )
+    return best_values, best_ids
