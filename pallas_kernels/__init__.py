@@ -1,1 +1,1 @@
-"""TPU kernels. `launch` has the entry points."""
+"""TPU kernels. `draw` has the entry points."""

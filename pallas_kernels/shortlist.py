@@ -8,12 +8,12 @@ from jax import lax
 
 from tpu_spec.metadata.params import FLOAT32_TINY
 from tpu_spec.noise import LANES
-from tpu_spec.pallas_kernels import tiles
+from tpu_spec.pallas_kernels import block
+from tpu_spec.pallas_kernels.block import TILE, row_has
 from tpu_spec.pallas_kernels.logits import RUN_TILES, Logits
-from tpu_spec.pallas_kernels.tiles import TILE, Token, row_has
 
 DEPTH = RUN_TILES
-LOWEST_BOUND = float(jnp.finfo(jnp.bfloat16).min)
+_LOWEST_BFLOAT16 = float(jnp.finfo(jnp.bfloat16).min)
 # Batcher's odd-even network sorts eight values, and the bitonic one sorts eight that fall and then rise.
 _SORT = (
     *((0, 1), (2, 3), (4, 5), (6, 7), (0, 2), (1, 3), (4, 6), (5, 7), (1, 2), (5, 6)),
@@ -22,7 +22,7 @@ _SORT = (
 _SORT_BITONIC = tuple((i, i + gap) for gap in (4, 2, 1) for i in range(DEPTH) if not i & gap)
 
 # A logit and the index of its tile. For bfloat16 it is one float32, with the index in its spare low bits.
-Entry = tuple[jax.Array, ...]
+_Entry = tuple[jax.Array, ...]
 
 
 class Shortlist(NamedTuple):
@@ -39,69 +39,48 @@ class Shortlist(NamedTuple):
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(tiles.filled(-jnp.inf, DEPTH), jnp.zeros((DEPTH, *TILE), jnp.int32), tiles.filled(jnp.inf))
+        return cls(block.filled(-jnp.inf, DEPTH), jnp.zeros((DEPTH, *TILE), jnp.int32), block.filled(jnp.inf))
 
     def size(self) -> jax.Array:
-        return tiles.row_count(self.logits > -jnp.inf)
-
-    @property
-    def tokens(self) -> Token:
-        return Token(self.logits, self.ids.astype(jnp.float32))
+        return block.row_count(self.logits > -jnp.inf)
 
 
-def make(row: Logits, copy_to: Logits | None = None) -> Shortlist:
-    """The pass stores nothing of its own, so a copy of the row comes free."""
-    is_packed = row.num_bits == 16
-
-    def insert(index: jax.Array, logits: jax.Array, best: list[Entry]) -> list[Entry]:
-        if copy_to is not None:
-            copy_to.store(index, logits)
-        run = as_entries(logits, index * RUN_TILES + tiles.tile_indices(RUN_TILES), is_packed)
-        return merge_sorted(best, _apply_network(_SORT, unstack(run)))
-
-    empty = as_entries(tiles.filled(-jnp.inf, 1), 0 * tiles.tile_indices(1), is_packed)
-    logits, tile_ids = from_entries(stack(row.fold(insert, [empty] * DEPTH, unroll=8 if is_packed else 2)))
-    if copy_to is not None:
-        copy_to.clear_from(row.num_runs)
+def make(row: Logits) -> Shortlist:
+    logits, tiles = _best_of_each_lane(row)
     # A lane may have dropped a token as good as its last.
-    bound = jnp.maximum(tiles.row_max(logits[-1]), LOWEST_BOUND)
+    bound = jnp.maximum(block.row_max(logits[-1]), _LOWEST_BFLOAT16)
     # A packed zero is a subnormal, and loses its index when that is flushed. Float32 follows the same rule,
     # so that a row's path, and with it the rounding of its sums, does not depend on its dtype.
     has_zero = row_has(jnp.abs(logits) < FLOAT32_TINY)
     bound = jnp.where(has_zero, jnp.maximum(bound, FLOAT32_TINY), bound)
-    return Shortlist.above(bound, logits, tile_ids * LANES + tiles.lanes())
+    return Shortlist.above(bound, logits, tiles * LANES + block.lanes())
 
 
-def as_entries(logits: jax.Array, tile_ids: jax.Array, is_packed: bool) -> Entry:
+def _best_of_each_lane(row: Logits) -> tuple[jax.Array, jax.Array]:  # f32 and i32 [8, 8, 128], best first
+    is_packed = row.num_bits == 16
+
+    def insert(index: jax.Array, logits: jax.Array, best: list[_Entry]) -> list[_Entry]:
+        tiles = index * RUN_TILES + block.tile_indices(RUN_TILES)
+        fields: _Entry = (logits, tiles)
+        if is_packed:
+            bits = lax.bitcast_convert_type(jnp.maximum(logits, _LOWEST_BFLOAT16), jnp.int32)
+            fields = (lax.bitcast_convert_type(bits | tiles, jnp.float32),)
+        run = _apply_network(_SORT, list(zip(*(jnp.split(field, DEPTH) for field in fields), strict=True)))
+        return _apply_network(_SORT_BITONIC, [_order(a, b)[0] for a, b in zip(best, run[::-1], strict=True)])
+
+    nothing = block.filled(_LOWEST_BFLOAT16 if is_packed else -jnp.inf, 1)
+    empty: _Entry = (nothing,) if is_packed else (nothing, block.tile_indices(1))
+    best = row.fold(insert, [empty] * DEPTH, unroll=8 if is_packed else 2)
+    fields = [jnp.concatenate(field) for field in zip(*best, strict=True)]
     if not is_packed:
-        return logits, tile_ids
-    bits = lax.bitcast_convert_type(jnp.maximum(logits, LOWEST_BOUND), jnp.int32)
-    return (lax.bitcast_convert_type(bits | tile_ids, jnp.float32),)
-
-
-def from_entries(entries: Entry) -> tuple[jax.Array, jax.Array]:  # the logits, and the indices of their tiles
-    if len(entries) == 2:
-        return entries[0], entries[1]
-    bits = lax.bitcast_convert_type(entries[0], jnp.int32)
+        return fields[0], fields[1]
+    bits = lax.bitcast_convert_type(fields[0], jnp.int32)
     # +inf with an index is a NaN, and must stay one when the index is taken off.
-    logits = jnp.where(jnp.isnan(entries[0]), jnp.nan, lax.bitcast_convert_type(bits & -0x10000, jnp.float32))
+    logits = jnp.where(jnp.isnan(fields[0]), jnp.nan, lax.bitcast_convert_type(bits & -0x10000, jnp.float32))
     return logits, bits & 0xFFFF
 
 
-def unstack(fields: Entry) -> list[Entry]:
-    return list(zip(*(jnp.split(field, DEPTH) for field in fields), strict=True))
-
-
-def stack(entries: list[Entry]) -> Entry:
-    return tuple(jnp.concatenate(field) for field in zip(*entries, strict=True))
-
-
-def merge_sorted(first: list[Entry], second: list[Entry]) -> list[Entry]:
-    """Returns each lane's best eight of the sixteen. All three lists have their best first."""
-    return _apply_network(_SORT_BITONIC, [_order(a, b)[0] for a, b in zip(first, second[::-1], strict=True)])
-
-
-def _order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
+def _order(a: _Entry, b: _Entry) -> tuple[_Entry, _Entry]:
     """Returns the better entry, then the other. A NaN spreads to both."""
     better, worse = [lax.max(a[0], b[0])], [lax.min(a[0], b[0])]
     for index_a, index_b in zip(a[1:], b[1:], strict=True):
@@ -111,7 +90,7 @@ def _order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
     return tuple(better), tuple(worse)
 
 
-def _apply_network(network: tuple[tuple[int, int], ...], entries: list[Entry]) -> list[Entry]:
+def _apply_network(network: tuple[tuple[int, int], ...], entries: list[_Entry]) -> list[_Entry]:
     entries = list(entries)
     for i, j in network:
         entries[i], entries[j] = _order(entries[i], entries[j])

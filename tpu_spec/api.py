@@ -1,169 +1,20 @@
-"""The sampler's calls. Each checks its arguments, has the back end chosen, and runs it."""
-
-import contextlib
-import functools
-from collections.abc import Iterator
-from typing import Any
+"""The sampler's calls."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from tpu_spec import arguments
+from tpu_spec import noise
 from tpu_spec.backends import choice
-from tpu_spec.backends.interface import Answer, Backend
-from tpu_spec.backends.mesh import run as run_on_mesh
-from tpu_spec.backends.placement import Placement, VocabAxis
-from tpu_spec.backends.xla import processed
-from tpu_spec.call import METHODS, Call, Options
-from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
-from tpu_spec.metadata.params import parse_integer
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, as_integers, with_settings
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.sampling import adjust, kept_set
+from tpu_spec.sampling.rows import key_words
+from tpu_spec.sampling.sample import processed_logits, sample
+from tpu_spec.sampling.sharded.placement import VocabAxis
+from tpu_spec.verification.verify import verify
 
-
-def sample(
-    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
-    meta: TPUSupportedSamplingMetadata,
-    positions: jax.Array,  # i32[B]
-    *,
-    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
-    stream: int | jax.Array = 0,
-    logprobs_mode: str = "raw",
-    implementation: str | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-    vocab_axis: VocabAxis = None,
-    count_fallbacks: bool = False,
-) -> Any:
-    """Draws one token per row. It works bare and inside `jax.jit`.
-
-    Args:
-        logits: one row per padded request. Padding rows are greedy.
-        meta: the requests. Call `meta.advance(out.token_ids)` before the next step.
-        positions: the index in its sequence of each token being drawn. It only keys the noise.
-        grammar_bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
-        stream: selects independent noise; one int, or one per row.
-        logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
-        implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
-        mesh: for sharded logits, which are then never gathered. The results are replicated.
-        vocab_axis: the axis or axes of `mesh` that split the vocabulary. The others split the batch.
-        count_fallbacks: also return an i32[]: how many rows a shortlist or a summary could not decide.
-
-    Returns:
-        A `SampleOutput`, or with `count_fallbacks` that and the count.
-    """
-    num_rows = arguments.check_meta(meta)
-    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
-    arguments.check_logprobs_mode(logprobs_mode)
-    call = Call(
-        logits,
-        meta,
-        arguments.integers("positions", positions, (num_rows,)),
-        arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
-        arguments.one_or_per_row("stream", stream, num_rows),
-    )
-    options = Options.of(call, vocab_size, logprobs_mode=logprobs_mode)
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), bool(count_fallbacks))
-
-
-def verify(
-    target_logits: jax.Array,  # [B, K + 1, >=V], or with `cu_num_logits` [R, >=V]
-    draft_token_ids: jax.Array,  # i32[B, K]
-    meta: TPUSupportedSamplingMetadata,
-    positions: jax.Array,  # i32[B]
-    *,
-    draft_logits: jax.Array | None = None,  # [B, K, >=V]
-    method: str = "coupled",
-    grammar_bitmask: jax.Array | None = None,  # i32[B, K + 1, V / 32], or i32[R, V / 32]
-    logprobs_mode: str = "raw",
-    implementation: str | None = None,
-    cu_num_logits: jax.Array | None = None,  # i32[B + 1]
-    in_prefill: jax.Array | np.ndarray | None = None,  # bool[B]
-    max_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
-    mesh: jax.sharding.Mesh | None = None,
-    vocab_axis: VocabAxis = None,
-    stream: int | jax.Array = 0,
-    count_fallbacks: bool = False,
-) -> Any:
-    """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
-
-    Args:
-        target_logits: a request's row i follows its drafts 0 to i - 1.
-        draft_token_ids: a request's drafts end at its first -1.
-        meta: the requests, without this step's drafts. Call `meta.advance(res.token_ids)` afterwards.
-        positions: the index in its sequence of each request's first token being drawn.
-        draft_logits: for "rejection" and "block", the logits that the drafts were really drawn from:
-            before the temperature, in target ids, and -inf where filtered. "coupled" has no need of them.
-        method: "coupled" emits the tokens that `sample` would. "rejection" and "block" emit the same
-            distribution. For "block" with `draft_logits`, draft with a `stream` that is new in each round.
-        grammar_bitmask: one mask per row of `target_logits`, as for `sample`.
-        logprobs_mode: as for `sample`.
-        implementation: as for `sample`.
-        cu_num_logits: for flat logits, where request b owns at most K + 1 rows, from [b] up to [b + 1].
-        in_prefill: requests that emit nothing yet. See `gather_drafts`.
-        max_chunk_bytes: a bound on the temporaries. At least one whole request is processed at a time.
-        mesh: as for `sample`.
-        vocab_axis: as for `sample`.
-        stream: as for `sample`. Under "coupled", the tokens are those that `sample` draws with this stream.
-        count_fallbacks: as for `sample`.
-
-    Returns:
-        A `VerifyOutput`, or with `count_fallbacks` that and the count.
-    """
-    num_reqs = arguments.check_meta(meta)
-    arguments.check_choice("method", method, METHODS)
-    arguments.check_logprobs_mode(logprobs_mode)
-    draft_token_ids = as_integers("draft_token_ids", draft_token_ids)
-    if draft_token_ids.ndim != 2 or len(draft_token_ids) != num_reqs:
-        raise ValueError(f"draft_token_ids has shape {draft_token_ids.shape}, but must be ({num_reqs}, K).")
-    num_drafts = draft_token_ids.shape[1]
-    leading = (num_reqs, num_drafts + 1) if cu_num_logits is None else (None,)
-    vocab_size = arguments.check_logits("target_logits", target_logits, leading, meta.vocab_size)
-    if draft_logits is not None:
-        arguments.check_logits("draft_logits", draft_logits, (num_reqs, num_drafts), vocab_size)
-    if cu_num_logits is not None:
-        cu_num_logits = arguments.integers("cu_num_logits", cu_num_logits, (num_reqs + 1,))
-    if in_prefill is not None:
-        in_prefill = in_prefill if isinstance(in_prefill, jax.Array) else np.asarray(in_prefill)
-        if in_prefill.shape != (num_reqs,):
-            raise ValueError(f"in_prefill has shape {in_prefill.shape}, but must be ({num_reqs},).")
-    call = Call(
-        target_logits,
-        meta,
-        arguments.integers("positions", positions, (num_reqs,)),
-        arguments.check_grammar_bitmask(grammar_bitmask, target_logits.shape[:-1], vocab_size),
-        None if type(stream) is int and stream == 0 else arguments.one_or_per_row("stream", stream, num_reqs),
-        draft_token_ids,
-        None if method == "coupled" or not num_drafts else draft_logits,
-        cu_num_logits,
-        in_prefill,
-    )
-    max_chunk_bytes = parse_integer("max_chunk_bytes", max_chunk_bytes, low=1)
-    options = Options.of(
-        call, vocab_size, logprobs_mode=logprobs_mode, max_chunk_bytes=max_chunk_bytes, method=method
-    )
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), bool(count_fallbacks))
-
-
-def processed_logits(
-    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
-    meta: TPUSupportedSamplingMetadata,
-    *,
-    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
-) -> jax.Array:  # f32[B, V]
-    """Returns logits whose softmax is the distribution that `sample` draws from.
-
-    They are the logits after bias and penalties, divided by the temperature, and -inf outside the kept
-    set. A greedy row keeps its best token alone, and a row that would fail keeps none. Where the quotient
-    would lose precision, as at a temperature of 1e-7, the row's maximum is subtracted first.
-
-    Under `jax.grad` the kept set is held constant.
-    """
-    num_rows = arguments.check_meta(meta)
-    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
-    grammar_bitmask = arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size)
-    call = Call(logits, meta, np.zeros(num_rows, np.int32), grammar_bitmask)
-    return _processed_logits(call, Options.of(call, vocab_size, gives_logits=True))
+__all__ = ["draw_draft", "processed_logits", "sample", "verify"]
 
 
 def draw_draft(
@@ -178,53 +29,28 @@ def draw_draft(
     vocab_axis: VocabAxis = None,
 ) -> tuple[jax.Array, jax.Array | None]:  # i32[B], -1 where the row failed; f32[B, V]
     """Draws `sample`'s tokens, with no logprobs. `keeps_logits` also gives `verify` its `draft_logits`."""
-    meta = with_settings(meta, num_logprobs=jnp.full(len(logits), -1, jnp.int32))
-    call = Call(logits, meta, positions, stream=stream)
-    options = Options.of(call, logits.shape[1], keeps_logits=keeps_logits)
-    answer = _run(call, options, implementation, Placement.of(call, mesh, vocab_axis))
-    return answer.output.token_ids, answer.kept_logits
 
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _output(
-    call: Call,
-    options: Options,
-    implementation: str | None,
-    placement: Placement | None,
-    counts_fallbacks: bool,
-) -> Any:
-    answer = _run(call, options, implementation, placement)
-    return (answer.output, answer.num_fallbacks) if counts_fallbacks else answer.output
-
-
-def _run(call: Call, options: Options, implementation: str | None, placement: Placement | None) -> Answer:
-    def run(backend: Backend, call: Call) -> Answer:
-        return run_on_mesh(backend, placement, call, options) if placement else backend.run(call, options)
-
-    with _in_32_bits(call) as call:
-        backends = choice.choose(implementation, call, options, placement)
-        if len(backends) == 1:
-            return run(backends["default"], call)
-        return lax.platform_dependent(
-            call, **{name: functools.partial(run, x) for name, x in backends.items()}
+    def draw(
+        logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array, stream: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        vocab_size, settings = logits.shape[1], settings_of(meta)
+        params = DrawParams.of(settings, noise.row_key(*key_words(settings, stream, positions)), vocab_size)
+        logits = lax.cond(
+            adjust.needs_adjusting(settings, None),
+            lambda x: adjust.adjust_logits(x, meta, None),
+            lambda x: x,
+            logits.astype(jnp.float32),
         )
+        if keeps_logits:
+            # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
+            logits = jnp.where(kept_set.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)
+            params = params.unfiltered()._replace(scale=params.scale)
+        token_ids = choice.resolve(implementation)(logits, params, vocab_size)
+        return jnp.maximum(token_ids, -1), logits if keeps_logits else None
 
-
-@functools.partial(jax.jit, static_argnums=1)
-def _processed_logits(call: Call, options: Options) -> jax.Array:
-    with _in_32_bits(call) as call:
-        return processed.processed_logits(call, options)
-
-
-@contextlib.contextmanager
-def _in_32_bits(call: Call) -> Iterator[Call]:
-    """Keeps the caller's JAX settings out of the back ends."""
-
-    def narrowed(array: jax.Array) -> jax.Array:
-        if jnp.issubdtype(array.dtype, jnp.floating):
-            return array if array.dtype in (jnp.bfloat16, jnp.float16) else array.astype(jnp.float32)
-        return array.astype(jnp.int32)
-
-    call = jax.tree.map(narrowed, call)
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield call
+    if mesh is not None:  # the compiler cannot place a kernel on a mesh by itself
+        whole = jax.sharding.PartitionSpec()
+        return jax.shard_map(draw, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
+            logits, meta, positions, stream
+        )
+    return draw(logits, meta, positions, stream)

@@ -1,7 +1,7 @@
 """One description of a call, which every back end takes. `sample` is `verify` with no drafts."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 
@@ -40,13 +40,3 @@ class Options:
     max_chunk_bytes: int = DEFAULT_CHUNK_BYTES
     method: str | None = None  # None for `sample`
     gives_logits: bool = False  # for `processed_logits`
-    keeps_logits: bool = False  # for a draft: also give the logits that it was drawn from
-    max_logprobs: int = 0  # these two repeat what the call's arrays say
-    has_draft_logits: bool = False
-
-    @classmethod
-    def of(cls, call: Call, vocab_size: int, **options: Any) -> Self:
-        max_logprobs, has_draft_logits = call.meta.capacities.max_logprobs, call.draft_logits is not None
-        return cls(
-            vocab_size=vocab_size, max_logprobs=max_logprobs, has_draft_logits=has_draft_logits, **options
-        )

@@ -116,15 +116,11 @@ def row_gumbel(key: Key, vocab_size: int) -> jax.Array:  # key: u32[R, 1] each -
     return member_gumbel(key, token_ids, spread(group_minimum(key, groups)), spread(holder_of(key, groups)))
 
 
-def private_key(seed_low: Words, seed_high: Words, stream: Words, position: Words) -> tuple[Words, Words]:
+def private_key(seed_low: jax.Array, seed_high: jax.Array, stream: jax.Array, position: jax.Array) -> Key:
     """Returns a key that no `stream` of this seed can give, for noise that a drafter must not share."""
     return row_key(seed_low ^ np.uint32(PRIVATE_LOW), seed_high ^ np.uint32(PRIVATE_HIGH), stream, position)
 
 
-def row_bits(key: tuple[Words, Words]) -> Words:
-    """Returns 32 bits per key, from a counter that its Gumbel noise does not use."""
-    return random_bits(key, key[0] & np.uint32(0) | np.uint32(MINIMUM_TAG | HOLDER_TAG))
-
-
 def row_uniform(key: Key) -> jax.Array:  # u32[R] each -> f32[R]
-    return uniform(row_bits(key))
+    """Returns one uniform per key, from a counter that its Gumbel noise does not use."""
+    return uniform(random_bits(key, jnp.full_like(key[0], np.uint32(MINIMUM_TAG | HOLDER_TAG))))

@@ -1,0 +1,111 @@
+"""A draw from the shortlist alone, with a proof that the tail could not have changed it.
+
+Top-p needs the mass that min-p and top-k leave. Where some of that lies in the tail, it may be known only to
+lie between two values. A draw stands if both give the same token.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec import noise
+from tpu_spec.float_order import largest_float
+from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.pallas_kernels import block
+from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, ones_where, row_count, row_sum
+from tpu_spec.pallas_kernels.candidates import Candidates
+from tpu_spec.pallas_kernels.logits import Logits
+from tpu_spec.pallas_kernels.shortlist import Shortlist
+
+# Noise spans less than 30, so a token this far down never wins, and 2^23 of them add nothing in float32.
+_NEGLIGIBLE_SCORE = -40.0
+
+
+class Adjusted(NamedTuple):
+    """How a row's tail differs from the logits in VMEM. Its tokens are at most the list's bound."""
+
+    is_adjusted: jax.Array  # bool
+    num_raised: jax.Array  # f32: how many may be higher than in VMEM. The others may be lower.
+
+
+class ListDraw(NamedTuple):
+    token_id: jax.Array  # f32; -1 where the list proves nothing
+    candidates: Candidates
+    gumbel: jax.Array  # f32[8, 8, 128]
+    least_kept_mass: jax.Array
+    most_kept_mass: jax.Array
+    known_mass: jax.Array  # the kept mass where the tail's pass gave it exactly, and 0 elsewhere
+
+
+def draw(
+    row: Logits,
+    listed: Shortlist,
+    params: DrawParams,
+    is_wanted: jax.Array,
+    num_bits: int | jax.Array,  # how many leading bits of a listed logit can be set
+    adjusted: Adjusted | None = None,
+) -> ListDraw:
+    # A greedy row's token is the same on every path, so it comes along whenever a list is made.
+    is_greedy = params.scale == 0
+    params = params._replace(
+        scale=jnp.where(is_greedy, 1.0, params.scale), top_k=jnp.where(is_greedy, 1.0, params.top_k)
+    )
+    logits, count = listed.logits, listed.size()
+    is_wanted = (is_wanted | is_greedy) & (count > 0)
+    lists_top_k = (params.top_k > 0) & (count >= params.top_k)
+    floor = block.if_any(
+        is_wanted & lists_top_k,
+        lambda: largest_float(
+            lambda value: row_count(logits >= value) >= params.top_k, count, num_bits=num_bits
+        ),
+        count,
+    )
+    candidates = Candidates(params, block.row_max(logits), jnp.where(lists_top_k, floor, -jnp.inf))
+    masses = candidates.masses(logits)
+    least = most = listed_mass = candidates.kept_mass(*count_and_mass_above(candidates.floor, logits, masses))
+
+    lists_all = lists_top_k | (
+        candidates.scores(listed.bound) < jnp.maximum(params.min_score, _NEGLIGIBLE_SCORE)
+    )
+    needs_tail = is_wanted & ~lists_all & (params.top_p < 1)
+    # The pass counts each listed token as if it lay at the bound, which is cheaper than leaving it out.
+    clipped_mass = block.if_any(
+        needs_tail,
+        lambda: row.sum(lambda _, run: candidates.masses_without_min_p(jnp.minimum(run, listed.bound))),
+        count,
+    )
+    keeps_tail = (params.top_k == 0) & (params.min_score == -jnp.inf)
+    if adjusted is not None:
+        keeps_tail &= ~adjusted.is_adjusted
+        count -= adjusted.num_raised
+    tail_mass = jnp.maximum(clipped_mass - count * candidates.masses_without_min_p(listed.bound), 0.0)
+    most += jnp.where(needs_tail, tail_mass, 0.0)
+    least = jnp.where(keeps_tail, most, least)
+    lists_kept_set = is_wanted & (lists_all | (needs_tail & (listed_mass >= params.top_p * most)))
+
+    tokens = Token(logits, listed.ids.astype(jnp.float32))
+    gumbel = noise.gumbel((params.key_left, params.key_right), listed.ids.astype(jnp.uint32))
+    perturbed = jnp.where(candidates.include(logits), candidates.scores(logits) + gumbel, -jnp.inf)
+
+    def attempt(state: tuple[Token, jax.Array, jax.Array]) -> tuple[Token, jax.Array, jax.Array]:
+        refused, is_open = state[0], state[1] > 0
+        _, drawn = block.winner(jnp.where(block.ranked_before(tokens, refused), perturbed, -jnp.inf), tokens)
+        token = block.select(is_open, drawn, refused)
+        # Ties are counted, not summed, because their order in the list depends on the dtype.
+        num_ties = row_count((logits == token.logit) & (tokens.id < token.id))
+        count, mass = count_and_mass_above(token.logit, logits, masses)
+        before = count + num_ties, mass + num_ties * candidates.masses(token.logit)
+        is_cut, may_be_cut = candidates.is_cut(*before, most), candidates.is_cut(*before, least)
+        return token, ones_where(is_open & is_cut), ones_where(may_be_cut)
+
+    initial = (Token(filled(-jnp.inf), filled(NO_ID)), ones_where(lists_kept_set), filled(0))
+    token, _, is_in_doubt = block.while_any(lambda state: state[1] > 0, attempt, initial)
+    token_id = jnp.where(lists_kept_set & (is_in_doubt == 0), token.id, -1.0)
+    return ListDraw(token_id, candidates, gumbel, least, most, jnp.where(needs_tail & keeps_tail, most, 0.0))
+
+
+def count_and_mass_above(
+    logit: jax.Array, logits: jax.Array, masses: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return row_count(logits > logit), row_sum(jnp.where(logits > logit, masses, 0.0))

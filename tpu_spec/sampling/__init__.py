@@ -1,0 +1,1 @@
+"""From logits to a token: masks and penalties, the draw on each back end, and logprobs."""
