@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.jax_settings import in_32_bits
 from tpu_spec.metadata.layout import NO_LIMIT, Tables, unpack_settings, with_settings
 
 _History = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # ids, counts, how many, recent
 
 
 @jax.jit
+@in_32_bits
 def append_tokens(
     packed: jax.Array,  # i32[B, columns]
     tables: Tables,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.jax_settings import in_32_bits
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import as_integers
 
@@ -41,6 +42,7 @@ def gather_drafts(
 
 
 @functools.partial(jax.jit, static_argnames="num_speculative_tokens")
+@in_32_bits
 def _gather_drafts(
     input_ids: jax.Array,
     positions: jax.Array,

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from tpu_spec.noise import LANES, SPAN
@@ -21,7 +22,8 @@ def ban(row: Logits, words_ref: Any, is_masked: jax.Array) -> None:  # i32[8, sp
         words_of(span)[...] = jnp.where(is_masked, _by_lane(words_of(span)[...]), 0)
 
     def ban_run(index: jax.Array, logits: jax.Array, _: None) -> None:
-        words = words_of(index // RUNS_PER_SPAN)[...] >> (index % RUNS_PER_SPAN * RUN_TILES)
+        span = lax.div(index, RUNS_PER_SPAN)  # under jax_enable_x64, Pallas lowers `//` through 64 bits
+        words = words_of(span)[...] >> (index % RUNS_PER_SPAN * RUN_TILES)
         is_banned = words & (1 << block.tile_indices(RUN_TILES)) != 0
         masked = jnp.minimum(logits, jnp.where(is_banned, -jnp.inf, jnp.inf))  # a NaN survives every mask
         columns = pl.ds(pl.multiple_of(index * RUN, RUN), RUN)

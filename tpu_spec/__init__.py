@@ -1,6 +1,7 @@
 """Exact sampling and speculative decoding at fixed shapes."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tpu_spec.torch_devices import keep_launch_barrier_off as _keep_launch_barrier_off
@@ -46,6 +47,9 @@ _MODULES = {
 
 
 _keep_launch_barrier_off()  # before anything imports JAX
+if "jax" in sys.modules:
+    # From jax 0.11.2, importing Pallas makes every jitted function compile again. So it must not wait.
+    importlib.import_module("jax.experimental.pallas.tpu")
 
 
 def __getattr__(name: str) -> Any:

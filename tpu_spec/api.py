@@ -6,11 +6,14 @@ from jax import lax
 
 from tpu_spec import noise
 from tpu_spec.backends import choice
+from tpu_spec.call import Call, Options
+from tpu_spec.jax_settings import in_32_bits
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
 from tpu_spec.sampling import adjust, kept_set
+from tpu_spec.sampling.processed_logits import processed_logits
 from tpu_spec.sampling.rows import key_words
-from tpu_spec.sampling.sample import processed_logits, sample
+from tpu_spec.sampling.sample import sample
 from tpu_spec.sampling.sharded.placement import VocabAxis
 from tpu_spec.verification.verify import verify
 
@@ -30,7 +33,27 @@ def draw_draft(
 ) -> tuple[jax.Array, jax.Array | None]:  # i32[B], -1 where the row failed; f32[B, V]
     """Draws `sample`'s tokens, with no logprobs. `keeps_logits` also gives `verify` its `draft_logits`."""
 
+    @in_32_bits
     def draw(
+        logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array, stream: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        backend = choice.whole_call(implementation, logits.dtype, logits.shape[1])
+        if backend is None:
+            return by_rows(logits, meta, positions, stream)
+
+        def whole(
+            logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array, stream: jax.Array
+        ) -> tuple[jax.Array, jax.Array | None]:
+            meta = with_settings(meta, num_logprobs=jnp.full(len(logits), -1, jnp.int32))
+            options = Options(vocab_size=logits.shape[1], keeps_logits=keeps_logits)
+            output, kept = backend(Call(logits, meta, positions, stream=stream), options)
+            return output.token_ids, kept
+
+        if implementation is not None:
+            return whole(logits, meta, positions, stream)
+        return lax.platform_dependent(logits, meta, positions, stream, cuda=whole, default=by_rows)
+
+    def by_rows(
         logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array, stream: jax.Array
     ) -> tuple[jax.Array, jax.Array | None]:
         vocab_size, settings = logits.shape[1], settings_of(meta)

@@ -116,7 +116,7 @@ def row_gumbel(key: Key, vocab_size: int) -> jax.Array:  # key: u32[R, 1] each -
     return member_gumbel(key, token_ids, spread(group_minimum(key, groups)), spread(holder_of(key, groups)))
 
 
-def private_key(seed_low: jax.Array, seed_high: jax.Array, stream: jax.Array, position: jax.Array) -> Key:
+def private_key(seed_low: Words, seed_high: Words, stream: Words, position: Words) -> tuple[Words, Words]:
     """Returns a key that no `stream` of this seed can give, for noise that a drafter must not share."""
     return row_key(seed_low ^ np.uint32(PRIVATE_LOW), seed_high ^ np.uint32(PRIVATE_HIGH), stream, position)
 

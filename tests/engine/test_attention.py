@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from tpu_spec.bench import device_check
 from tpu_spec.models import PagedBatch
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.tpu_attention import RaggedPagedAttention
@@ -76,6 +77,14 @@ def test_the_kernel_agrees_with_xla_among_nans_and_without_races(
         np.testing.assert_allclose(actual, expected, atol=tolerance, equal_nan=False)
         starts = starts + counts
     assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("interpreted_kernel")
+def test_the_device_check_passes_the_kernel_and_finds_a_fault(monkeypatch):
+    assert device_check.attention_fault("float32") is None
+    monkeypatch.setattr("tpu_spec.models.tpu_attention._attend", lambda queries, *_: queries)
+    assert "differs" in device_check.attention_fault("float32")
 
 
 @pytest.mark.parametrize(("dtype", "is_highest"), [(jnp.float32, True), (jnp.bfloat16, False)])

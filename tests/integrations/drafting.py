@@ -62,6 +62,8 @@ def assert_a_head_proposes_as_in_jax(device, folder):
 
     expected = propose(jax.numpy.asarray, lm_head.T)
     assert expected[0].min() >= 0
-    for tensor, array in zip(propose(lambda x: tensors.from_numpy(x, device), lm_head), expected, strict=True):
+    for tensor, array in zip(
+        propose(lambda x: tensors.from_numpy(x, device), lm_head), expected, strict=True
+    ):
         assert tensor.device == device
         np.testing.assert_allclose(tensors.to_numpy(tensor), array, atol=1e-5, strict=True)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_spec.backends import choice, probe
+from tpu_spec.backends import choice, probe, reference
 from tpu_spec.cli import check
 from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import with_settings
 from tpu_spec.results import Logprobs
 from tpu_spec.sampling import xla
 
@@ -57,13 +58,13 @@ def on_a_tpu_with(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("platform", "num_probes"), [("tpu", 1), ("cpu", 0)])
+@pytest.mark.parametrize(("platform", "num_sizes"), [("tpu", 2), ("cpu", 0)])
 def test_a_sound_kernel_is_tried_once_from_inside_a_trace_and_only_on_its_chip(
-    on_a_tpu_with, platform, num_probes
+    on_a_tpu_with, platform, num_sizes
 ):
     calls = on_a_tpu_with(xla.draw, platform)
     assert all("population_count" in trace_automatic_choice() for _ in range(2))
-    assert sum(calls) == num_probes
+    assert sum(calls) == num_sizes
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,22 @@ def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(on_a_tpu_with, kern
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_every_back_end_passes_the_probe(implementation):
-    assert probe.passes(implementation, choice.resolve(implementation), jnp.dtype(jnp.bfloat16), VOCAB)
+    dtype = jnp.dtype(jnp.bfloat16)
+    if implementation in choice.WHOLE_CALLS:
+        assert probe.call_passes(implementation, choice.WHOLE_CALLS[implementation], dtype, VOCAB)
+    else:
+        assert probe.draw_passes(implementation, choice.resolve(implementation), dtype, VOCAB)
+
+
+def test_faulty_triton_kernels_are_not_chosen(monkeypatch):
+    def ignores_penalties(call, options):
+        off = with_settings(call.meta, has_penalties=jnp.zeros(call.num_requests, jnp.int32))
+        return reference.run(call._replace(meta=off), options)
+
+    monkeypatch.setattr(choice, "kernel_of_device", lambda: "triton")
+    monkeypatch.setattr("tpu_spec.backends.triton.run", ignores_penalties)
+    with pytest.warns(RuntimeWarning, match="triton kernel failed.*It drew"):
+        assert choice.whole_call(None, jnp.dtype(jnp.bfloat16), VOCAB) is None
 
 
 def run_check(*flags):
@@ -94,12 +110,12 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
     assert run_check("--implementation=xla") == 0
     report = capsys.readouterr().out
     assert f"jax {jax.__version__}" in report
-    assert all(word in report for word in ("32/32", "verify", "xla: ok"))
+    assert all(word in report for word in ("32/32", "everything", "processed", "block", "xla: ok"))
 
     trials = check.device_check.trials
-    monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:-1])  # one compile
-    monkeypatch.setattr(choice, "_why_no_triton", lambda: None)
-    monkeypatch.setitem(choice._BACK_ENDS, "pallas", ignores_top_p)
+    monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:9])  # one compile
+    monkeypatch.setattr("tpu_spec.backends.triton.why_unavailable", lambda: None)
+    monkeypatch.setitem(choice._DRAWS, "pallas", ignores_top_p)
     monkeypatch.setattr("tpu_spec.sampling.tpu_rows.draw_rows", leaves_every_row_to_the_draw)
     monkeypatch.setattr("tpu_spec.triton_kernels.jax_call.call", does_not_compile)
     assert run_check("--implementation=pallas", "--implementation=triton") == 1
@@ -107,3 +123,12 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
     assert "pallas: FAILED\ntriton: FAILED\n  NotImplementedError: Mosaic failed to compile\n" in report
     with pytest.raises(ValueError, match="--batch-size"):
         run_check("--batch-size=0")
+
+
+def test_wrong_logprobs_fail_the_check():
+    trial = next(trial for trial in check.device_check.trials([8], 200) if trial.name == "everything")
+    shifted = [
+        output._replace(logprobs=output.logprobs._replace(sampled=output.logprobs.sampled - 0.1))
+        for output in check.device_check.reference_outputs(trial)
+    ]
+    assert check.device_check.run_trial(trial, "xla", shifted).num_different == 32

@@ -79,7 +79,11 @@ def head(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma3_text", "qwen3_moe", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("mistral", "gpt2"))],
+    [
+        "gemma3_text",
+        "qwen3_moe",
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("mistral", "gpt2")),
+    ],
 )
 def test_a_draft_model_gives_the_text_of_plain_sampling_in_fewer_steps(family):
     model = make_model(family)

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from tests.sampler.harness import bitmask, random_request
+from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 
 # No shard starts on a word of a bitmask, and the last one ends in padding.
@@ -95,7 +96,10 @@ def test_sample(shape, kind, vocab_axis, mode):
             grammar_bitmask=grammars(rng, REQUESTS),
             logprobs_mode=mode,
         )
-        assert_same(run(placed(logits, mesh, vocab_axis), mesh=mesh, vocab_axis=vocab_axis), run(logits))
+        assert_same(
+            run(placed(logits, mesh, vocab_axis), mesh=mesh, vocab_axis=vocab_axis),
+            run(logits, implementation="reference"),
+        )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_verify(shape, method, is_flat):
             cu_num_logits=cu_num_logits if is_flat else None,
             max_chunk_bytes=1 << 20,
         )
-        single = run(logits, draft_logits=drafter)
+        single = run(logits, draft_logits=drafter, implementation="reference")
         sharded = run(placed(logits, mesh), draft_logits=placed(drafter, mesh), mesh=mesh, vocab_axis="model")
         assert_same(sharded, single)
         num_accepted += int((single.num_sampled > 1).sum())
@@ -133,3 +137,31 @@ def test_verify_without_drafts():
     no_drafts = np.zeros((REQUESTS, 0), np.int32)
     sharded = verify(placed(logits, mesh), no_drafts, meta, positions, mesh=mesh, vocab_axis="model")
     assert_same(sharded, verify(logits, no_drafts, meta, positions))
+
+
+@pytest.mark.parametrize(
+    ("spec", "is_traced"), [(PartitionSpec("data", "model"), False), (PartitionSpec(), True)]
+)
+def test_arrays_on_several_chips_need_no_mesh(spec, is_traced):
+    mesh, rng = make_mesh((2, 4)), np.random.default_rng(0)
+    logits, meta, positions = hard_logits(rng, REQUESTS), requests(rng), np.arange(REQUESTS)
+    on_mesh = jax.device_put(logits, NamedSharding(mesh, spec))
+    run = functools.partial(sample, meta=meta, positions=positions)
+    assert_same((jax.jit(run) if is_traced else run)(on_mesh), run(logits, implementation="reference"))
+    # Lowering refuses a Mosaic kernel that is not inside a `shard_map`.
+    assert "tpu_custom_call" in lowered_for_tpu(run, on_mesh)
+
+
+@pytest.mark.parametrize("axes", [WHOLE_MESH, ("data",)])
+def test_inside_the_callers_own_shard_map(axes):
+    mesh, rng = make_mesh((2, 4)), np.random.default_rng(0)
+    arrays = hard_logits(rng, REQUESTS), requests(rng), np.arange(REQUESTS), grammars(rng, REQUESTS)
+
+    def run(logits, meta, positions, grammar, implementation=None):
+        return sample(logits, meta, positions, grammar_bitmask=grammar, implementation=implementation)
+
+    rows = PartitionSpec(axes)
+    mapped = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=rows, out_specs=rows, axis_names=set(axes)))
+    on_mesh = jax.device_put(arrays, NamedSharding(mesh, rows))
+    assert_same(jax.device_put(jax.device_get(mapped(*on_mesh))), run(*arrays, "reference"))
+    assert "tpu_custom_call" in lowered_for_tpu(mapped, *on_mesh)

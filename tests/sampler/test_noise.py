@@ -7,10 +7,9 @@ from scipy import stats
 
 from tests import oracle
 from tests.sampler import harness
-from tpu_spec import SamplingParams, noise
-from tpu_spec.backends import choice
-from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling import reference
+from tpu_spec import SamplingParams, noise, sample
+from tpu_spec.backends import reference
+from tpu_spec.metadata.sampling_metadata import with_settings
 
 COUNT = 1 << 17
 # Ids 1 apart are in different groups, 128 apart in one group, and 4096 apart in one lane of two spans.
@@ -85,16 +84,24 @@ def key_that_hashes(counter, bits):
     return key
 
 
+def seed_with_key(left, right):
+    """Undoes both of `row_key`'s Feistel networks, at stream 0 and position 0."""
+    for round_number in (4, 3, 2, 1) * 2:
+        left, right = right ^ noise.mix(left + np.uint32(noise.GOLDEN * round_number % 2**32)), left
+    return left, right
+
+
 def test_extreme_hashes_give_finite_noise(implementation):
     counters = [token | tag for token in (0, 1, 2) for tag in (0, noise.MINIMUM_TAG)]
     keys = [key_that_hashes(counter, bits) for counter in counters for bits in (0, 2**32 - 1)]
     left, right = (jnp.asarray(np.concatenate(words)) for words in zip(*keys, strict=True))
     assert np.isfinite(noise.row_gumbel((left[:, None], right[:, None]), 3)).all()
-    ones = jnp.ones(len(keys))
-    params = DrawParams(ones, -jnp.inf * ones, ones, jnp.zeros(len(keys), jnp.int32), left, right)
-    assert not choice.resolve(implementation)(
-        jnp.tile(jnp.array([0, -jnp.inf, -60]), (len(keys), 1)), params, 3
-    ).any()
+    low, high = seed_with_key(left, right)
+    np.testing.assert_array_equal(noise.row_key(low, high, 0 * low, 0 * low), (left, right))
+    meta = harness.metadata([SamplingParams()] * len(keys), rows=len(keys))
+    logits = np.stack([harness.widen([0, -np.inf, -60])] * len(keys))
+    meta, positions = with_settings(meta, seed_low=low, seed_high=high), np.zeros(len(keys), np.int32)
+    assert not sample(logits, meta, positions, implementation=implementation).token_ids.any()
 
 
 def test_float32_noise_follows_the_float64_definition():

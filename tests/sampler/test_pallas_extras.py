@@ -152,4 +152,4 @@ def test_flat_rows_get_their_own_requests_extras():
 
 def test_the_kernel_with_extras_passes_its_probe():
     trial = functools.partial(tpu_rows.draw_on_trial, interpret=True)
-    assert probe.passes("pallas", trial, jnp.dtype(jnp.bfloat16), VOCAB)
+    assert probe.draw_passes("pallas", trial, jnp.dtype(jnp.bfloat16), VOCAB)

@@ -1,30 +1,43 @@
-"""Runs a back end on this machine's device against the reference on its CPU, and times it."""
+"""Runs a back end on this machine's device against the reference on its host, and times it."""
 
+import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_spec.api import sample, verify
+from tpu_spec.backends import reference
 from tpu_spec.backends.probe import describe
 from tpu_spec.bench import workloads
+from tpu_spec.call import METHODS, Call, Options
+from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.models.attention import PagedAttention
+from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.tpu_attention import RaggedPagedAttention
 
 _NUM_POSITIONS, _NUM_DRAFTS = 4, 3
 _MOST_TIMED_CALLS, _SECONDS_PER_CASE = 50, 0.25
+# A v4's and a v5e's `log` is off by up to 5e-4 of its value.
+_LOGPROB_TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
+_ATTENTION_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 class Trial(NamedTuple):
     """One call, with the arrays still on the host."""
 
     name: str
-    function: Callable[..., Any]  # `sample` or `verify`
-    arrays: tuple[np.ndarray, ...]  # the arguments before `meta`
-    requests: dict[str, Any]  # for `from_params`
+    call: Call
+    method: str | None = None  # None for `sample`
+    logprobs_mode: str = "raw"
 
 
 class Outcome(NamedTuple):
@@ -34,33 +47,49 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-def trials(num_rows: int, vocab_size: int) -> Iterator[Trial]:
-    logits = workloads.widen(workloads.synthetic_rows(num_rows), num_rows, vocab_size)
+def trials(batch_sizes: Sequence[int], vocab_size: int) -> Iterator[Trial]:
+    """Every parameter and method at each size, and the benchmark's cases at the largest."""
+    largest = max(batch_sizes)
+    logits = workloads.widen(workloads.synthetic_rows(largest), largest, vocab_size)
     for name, case in workloads.CASES.items():
         rows = case.reshape(logits)
-        yield Trial(name, sample, (rows,), case.requests(rows))
-    mixed = workloads.CASES["mixed"].requests(logits)
-    # Every slot has the same row, and drafts its best token, so some drafts stand and some fall.
-    drafts = np.repeat(logits.astype(np.float32).argmax(axis=1)[:, None], _NUM_DRAFTS, axis=1)
-    yield Trial("verify", verify, (np.repeat(logits[:, None], _NUM_DRAFTS + 1, axis=1), drafts), mixed)
+        yield Trial(name, Call(rows, TPUSupportedSamplingMetadata.from_params(**case.requests(rows)), None))
+    for size in batch_sizes:
+        rows, rng = logits[:size], np.random.default_rng(size)
+        meta, grammar = _every_parameter(rows), np.full((size, bitmask_words(vocab_size)), -1, np.int32)
+        grammar[::3] = rng.integers(-(2**31), 2**31, grammar[::3].shape)
+        yield Trial("everything", Call(rows, meta, None, grammar))
+        if size == largest:
+            yield Trial("processed", Call(rows, meta, None, grammar), logprobs_mode="processed")
+        # Every position has the same row, and a drafter close to it, so some drafts stand and some fall.
+        target = np.repeat(rows[:, None], _NUM_DRAFTS + 1, axis=1)
+        drafter = (target[:, 1:] + rng.normal(0, 0.5, target[:, 1:].shape)).astype(rows.dtype)
+        drafts = drafter.astype(np.float32).argmax(axis=2).astype(np.int32)
+        for method in METHODS:
+            draft_logits = None if method == "coupled" else drafter
+            yield Trial(method, Call(target, meta, None, drafts=drafts, draft_logits=draft_logits), method)
 
 
-def reference_tokens(trial: Trial) -> np.ndarray:
+def reference_outputs(trial: Trial) -> list[Any]:
+    options = Options(
+        vocab_size=trial.call.logits.shape[-1], method=trial.method, logprobs_mode=trial.logprobs_mode
+    )
+    return [reference.run_on_host(call, options)[0] for call in _at_each_position(trial.call)]
+
+
+def run_trial(trial: Trial, implementation: str, expected: list[Any], mesh: Mesh | None = None) -> Outcome:
+    """Every axis of a `mesh` splits the vocabulary."""
+    options = {"method": trial.method, "logprobs_mode": trial.logprobs_mode, "mesh": mesh}
     try:
-        cpu = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        raise ValueError("The reference runs on JAX's CPU back end. Add cpu to JAX_PLATFORMS.") from None
-    return _tokens(_calls(trial, "reference", cpu))
-
-
-def run_trial(trial: Trial, implementation: str, expected: np.ndarray) -> Outcome:
-    try:
-        calls = _calls(trial, implementation, jax.local_devices()[0])
-        differs = (_tokens(calls) != expected).reshape(len(calls), expected.shape[1], -1)
+        calls = [_placed(call, mesh) for call in _at_each_position(trial.call)]
+        runs = [functools.partial(_run, call, implementation=implementation, **options) for call in calls]
+        outputs, are_intact = zip(*jax.device_get([run() for run in runs]), strict=True)
+        if not all(are_intact):
+            return Outcome(error="It changed the logits that it was given.")
         # After its first wrong token a request's others follow from that one.
-        return Outcome(
-            int((expected >= 0).sum()), int(differs.any(axis=2).sum()), _median_microseconds(calls)
-        )
+        num_different = sum(map(_count_different_requests, outputs, expected))
+        num_draws = sum(int((output.token_ids >= 0).sum()) for output in expected)
+        return Outcome(num_draws, num_different, _median_microseconds(runs))
     except Exception as error:  # the compilers raise many kinds, and each belongs in the report
         return Outcome(error=describe(error))
 
@@ -71,21 +100,83 @@ def is_sound(outcomes: list[Outcome]) -> bool:
     return not any(o.error for o in outcomes) and sum(o.num_different for o in outcomes) <= allowed
 
 
-def _calls(trial: Trial, implementation: str, device: jax.Device) -> list[Callable[[], Any]]:
-    """Returns the call at several positions, each with noise of its own."""
-    meta = TPUSupportedSamplingMetadata.from_params(**trial.requests, device=device)
-    positions = [np.full(meta.padded_num_reqs, 100 * step, np.int32) for step in range(_NUM_POSITIONS)]
-    arrays, placed = jax.device_put((trial.arrays, positions), device)
-    return [
-        functools.partial(trial.function, *arrays, meta, at, implementation=implementation) for at in placed
-    ]
+def attention_fault(dtype: str) -> str | None:
+    """Compares the engine's TPU attention kernel with plain XLA, over a prefill and a step with drafts."""
+    sizes: dict[str, Any] = {"num_kv_heads": 2, "head_dim": 64, "dtype": jnp.dtype(dtype)}
+    tables = np.random.default_rng(0).permutation(9).astype(np.int32).reshape(3, 3)
+
+    def attend(attention: PagedAttention) -> np.ndarray:
+        cache = jax.tree.map(jnp.zeros_like, attention.cache_shape(9, 16))
+        rng, starts, outputs = np.random.default_rng(0), np.zeros(3, np.int32), []
+        for counts in np.array([[24, 3, 17], [4, 0, 1]], np.int32):
+            batch = PagedBatch.of(jnp.asarray(starts), jnp.asarray(counts), tables, width=24, block_size=16)
+            inputs = [jnp.asarray(rng.normal(size=(3, 24, 2, *x, 64)), dtype) for x in ([2], [], [])]
+            mixed, cache = jax.jit(functools.partial(attention, window=None))(*inputs, cache, batch)
+            outputs.append(np.asarray(mixed, np.float32)[np.arange(24) < counts[:, None]])
+            starts = starts + counts
+        return np.concatenate(outputs)
+
+    try:
+        gap = np.abs(attend(RaggedPagedAttention(**sizes)) - attend(PagedAttention(**sizes))).max()
+    except Exception as error:  # the compilers raise many kinds
+        return describe(error)
+    return None if gap <= _ATTENTION_TOLERANCE[dtype] else f"It differs from XLA's by {gap:.2g}."
 
 
-def _tokens(calls: list[Callable[[], Any]]) -> np.ndarray:  # i32[positions, B] or i32[positions, B, K + 1]
-    return np.stack([jax.device_get(call().token_ids) for call in calls])
+def _every_parameter(logits: np.ndarray) -> TPUSupportedSamplingMetadata:
+    case = dataclasses.replace(workloads.CASES["mixed"], has_extras=True, has_bad_words=True)
+    requests, rng = case.requests(logits), np.random.default_rng(0)
+    for row in range(0, len(logits), 2):
+        num_outputs, best = len(requests["output_token_ids"][row]), logits[row].astype(np.float32).argmax()
+        requests["params"][row] = dataclasses.replace(
+            requests["params"][row],
+            allowed_token_ids=[best, *rng.integers(logits.shape[1], size=logits.shape[1] // 2)],
+            stop_token_ids=[best],
+            min_tokens=num_outputs + 1,
+            max_tokens=num_outputs + _NUM_DRAFTS,
+        )
+    return TPUSupportedSamplingMetadata.from_params(**requests)
 
 
-def _median_microseconds(calls: list[Callable[[], Any]]) -> float:
+def _at_each_position(call: Call) -> list[Call]:
+    """Each position has noise of its own."""
+    size = len(call.logits)
+    return [call._replace(positions=np.full(size, 100 * step, np.int32)) for step in range(_NUM_POSITIONS)]
+
+
+def _placed(call: Call, mesh: Mesh | None) -> Call:
+    return jax.device_put(call, NamedSharding(mesh, PartitionSpec()) if mesh else jax.local_devices()[0])
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "method", "logprobs_mode", "mesh"))
+def _run(call: Call, *, method: str | None, mesh: Mesh | None, **options: Any) -> tuple[Any, jax.Array]:
+    """Returns the output, and whether the logits are as they were.
+
+    They come from a product, as a model's do, which a TPU may leave in the memory that its kernel works in.
+    """
+    given = call.logits.reshape(-1, call.logits.shape[-1])
+    identity = lax.optimization_barrier(jnp.eye(len(given), dtype=given.dtype))
+    logits = (identity @ given).reshape(call.logits.shape)
+    options |= {"grammar_bitmask": call.grammar_bitmask, "mesh": mesh, "vocab_axis": mesh and mesh.axis_names}
+    output: Any
+    if method is None:
+        output = sample(logits, call.meta, call.positions, **options)
+    else:
+        options |= {"draft_logits": call.draft_logits, "method": method}
+        output = verify(logits, call.drafts, call.meta, call.positions, **options)
+    logits, output = lax.optimization_barrier((logits, output))
+    return output, jnp.all(logits == call.logits)
+
+
+def _count_different_requests(actual: Any, expected: Any) -> int:
+    def differs(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:  # bool[B]
+        is_same = np.isclose(ours, theirs, **_LOGPROB_TOLERANCE) if ours.dtype.kind == "f" else ours == theirs
+        return ~is_same.reshape(len(is_same), -1).all(axis=1)
+
+    return int(np.any(jax.tree.leaves(jax.tree.map(differs, actual, expected)), axis=0).sum())
+
+
+def _median_microseconds(calls: Sequence[Callable[[], Any]]) -> float:
     seconds: list[float] = []
     while len(seconds) < len(calls) or (
         len(seconds) < _MOST_TIMED_CALLS and sum(seconds) < _SECONDS_PER_CASE

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from tpu_spec.backends import choice
-from tpu_spec.bench import device_check
+from tpu_spec.bench import device_check, jax_timing
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
 
@@ -23,7 +23,9 @@ def register(commands: Any) -> None:
         help="test and time the kernels on this machine",
         description="Runs this device's kernels against the reference, and prints a report for a bug.",
     )
-    parser.add_argument("--batch-size", type=int, default=16, metavar="B", help="default 16")
+    parser.add_argument(
+        "--batch-size", nargs="+", type=int, default=[1, 8, 40], metavar="B", help="default 1 8 40"
+    )
     parser.add_argument("--vocab-size", type=int, default=128_256, metavar="V", help="default 128256")
     parser.add_argument(
         "--implementation",
@@ -35,7 +37,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    num_rows = parse_integer("--batch-size", arguments.batch_size, low=1)
+    batch_sizes = [parse_integer("--batch-size", size, low=1) for size in arguments.batch_size]
     vocab_size = parse_integer("--vocab-size", arguments.vocab_size, low=1, high=MAX_VOCAB_SIZE)
     print(f"Python {platform.python_version()} on {platform.platform()}")
     print(", ".join(_installed_versions()))
@@ -43,30 +45,38 @@ def run(arguments: argparse.Namespace) -> int:
         devices, kernel = jax.local_devices(), choice.kernel_of_device()
     except RuntimeError as error:
         raise ValueError(f"JAX cannot start: {error}") from None
-    print(f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform}); the first is checked")
+    print(f"{len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     if kernel is None:
         print(_why_no_kernel(devices[0].platform))
     names = list(dict.fromkeys(arguments.implementation or filter(None, (kernel, "xla"))))
     for name in names:
         choice.check_implementation(name)
 
+    # With a split vocabulary XLA draws.
+    runs: dict[str, tuple[str, Any]] = {name: (name, None) for name in names}
+    if len(devices) > 1:
+        runs[f"{len(devices)} chips"] = ("xla", jax_timing.mesh_of(len(devices)))
+
+    print(f"\n{vocab_size} synthetic bfloat16 logits a row. A time includes making them, and dispatch.\n")
+    print("Each new shape waits for the compiler.", file=sys.stderr)
     print(
-        f"\n{num_rows} rows of {vocab_size} synthetic bfloat16 logits. Times are per call, with dispatch.\n"
+        _row("case", "requests", "back end", "as reference", "microseconds"), _row(*["-" * 13] * 5), sep="\n"
     )
-    print("The first row of each back end waits for the compiler.", file=sys.stderr)
-    print(_row("case", "back end", "as reference", "microseconds"), _row(*["-" * 12] * 4), sep="\n")
-    outcomes: dict[str, list[device_check.Outcome]] = {name: [] for name in names}
-    for trial in device_check.trials(num_rows, vocab_size):
-        expected = device_check.reference_tokens(trial)
-        for name in names:
-            outcomes[name].append(outcome := device_check.run_trial(trial, name, expected))
+    outcomes: dict[str, list[device_check.Outcome]] = {label: [] for label in runs}
+    for trial in device_check.trials(batch_sizes, vocab_size):
+        expected = device_check.reference_outputs(trial)
+        for label, (name, mesh) in runs.items():
+            outcomes[label].append(outcome := device_check.run_trial(trial, name, expected, mesh))
             equal = f"{outcome.num_draws - outcome.num_different}/{outcome.num_draws}"
             cells = ("error", "") if outcome.error else (equal, f"{outcome.microseconds:,.0f}")
-            print(_row(trial.name, name, *cells), flush=True)
+            print(_row(trial.name, str(len(trial.call.logits)), label, *cells), flush=True)
+    if kernel == "pallas":
+        for dtype in ("bfloat16", "float32"):
+            outcomes[f"{dtype} attention"] = [device_check.Outcome(error=device_check.attention_fault(dtype))]
 
     print()
-    for name, results in outcomes.items():
-        print(f"{name}: {'ok' if device_check.is_sound(results) else 'FAILED'}")
+    for label, results in outcomes.items():
+        print(f"{label}: {'ok' if device_check.is_sound(results) else 'FAILED'}")
         for message in dict.fromkeys(result.error for result in results if result.error):
             print(f"  {message}")
     return 0 if all(map(device_check.is_sound, outcomes.values())) else 1
@@ -82,9 +92,9 @@ def _installed_versions() -> list[str]:
 
 def _why_no_kernel(device_platform: str) -> str:
     if device_platform == "gpu":
-        return "The Triton kernel cannot run: it needs the cuda extra, with a CUDA build of torch."
+        return "The Triton kernel cannot run: it needs the cuda extra."
     return "JAX finds no accelerator. If there is one, install the tpu or cuda extra and see JAX_PLATFORMS."
 
 
-def _row(case: str, back_end: str, equal: str, microseconds: str) -> str:
-    return f"| {case:<12} | {back_end:<12} | {equal:>12} | {microseconds:>12} |"
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cell.rjust(13) for cell in cells)} |"

@@ -57,8 +57,7 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
             _launchers.clear()
         launcher = _launchers[key] = _checked_launcher(function, arguments, Call(logits, meta, *others))
     tables = map(torch.Tensor.contiguous, (packed_of(meta), *tables_of(meta)))
-    results = launcher([logits, *tables, *(tensor for tensor in others if tensor is not None)])
-    return (results, logits.new_zeros((), dtype=torch.int32)) if get("count_fallbacks") else results
+    return launcher([logits, *tables, *(tensor for tensor in others if tensor is not None)])
 
 
 def _laid_out(value: Any, has_rows: bool) -> Any:
@@ -80,7 +79,7 @@ def _checked_launcher(function: Callable[..., Any], arguments: dict[str, Any], c
         raise ValueError(f"{implementation=} cannot run on torch CUDA tensors. Use None or 'triton'.")
     if type(arguments.get("stream")) is int:  # JAX would put a number on its own device
         arguments = arguments | {"stream": torch.empty(call.meta.padded_num_reqs, dtype=torch.int32)}
-    shaped = ShapedCall.of(function, {name: x for name, x in arguments.items() if name != "count_fallbacks"})
+    shaped = ShapedCall.of(function, arguments)
     result_shapes = _result_shapes(shaped[0])
     options = Options(
         vocab_size=call.meta.vocab_size or call.logits.shape[-1],

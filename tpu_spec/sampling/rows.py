@@ -12,7 +12,7 @@ from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.layout import Settings
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.results import Logprobs
-from tpu_spec.sampling import adjust, chunks
+from tpu_spec.sampling import adjust, chunks, tpu_rows
 from tpu_spec.sampling.described_rows import Options, RatioTest, Rows, history_of_rows
 from tpu_spec.sampling.logprobs import compute_logprobs
 from tpu_spec.sampling.row_blocks import slice_rows
@@ -40,9 +40,8 @@ def draw_rows(
     """Returns each row's token, or minus its `Status`, and its logprobs."""
     batch = _Batch(logits, rows, cu_num_logits, meta, draft_token_ids, grammar_bitmask, options, ratio_test)
     name, draw = options.implementation, choice.resolve(options.implementation)
-    if name not in (None, "pallas"):
+    if name == "xla":
         return batch.with_extras_in_xla(draw)
-    from tpu_spec.sampling import tpu_rows  # Pallas takes a while to import
 
     def in_pallas(*, interpret: bool) -> tuple[jax.Array, Logprobs]:
         process, size = functools.partial(batch.process, draw), batch.chunk_rows(small=True)
@@ -55,15 +54,12 @@ def draw_rows(
 
     elsewhere = functools.partial(in_pallas, interpret=True)
     if name is None:
-        kernel = choice.kernel_of_device()
-        if kernel == "pallas" and not probe.passes(
+        if choice.kernel_of_device() == "pallas" and not probe.draw_passes(
             "pallas (with extras)", tpu_rows.draw_on_trial, logits.dtype, options.vocab_size
         ):
             return batch.with_extras_in_xla(draw)
         # Naming XLA saves tracing the TPU's kernel again, for a branch that no TPU takes.
-        elsewhere = functools.partial(
-            batch.with_extras_in_xla, draw if kernel == "triton" else choice.resolve("xla")
-        )
+        elsewhere = functools.partial(batch.with_extras_in_xla, choice.resolve("xla"))
     return lax.platform_dependent(tpu=functools.partial(in_pallas, interpret=False), default=elsewhere)
 
 

@@ -1,4 +1,4 @@
-"""`sample` and `processed_logits`."""
+"""`sample`."""
 
 import functools
 
@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec import arguments, noise
-from tpu_spec.metadata.draw_params import LARGEST_UNSHIFTED, DrawParams
+from tpu_spec.jax_settings import in_32_bits
+from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
-from tpu_spec.results import Logprobs, SampleOutput
-from tpu_spec.sampling import adjust, kept_set
+from tpu_spec.results import SampleOutput
 from tpu_spec.sampling.described_rows import Options, Rows
-from tpu_spec.sampling.gpu_call import or_triton
 from tpu_spec.sampling.rows import key_words
 from tpu_spec.sampling.sharded.placement import Placement, VocabAxis, all_rows, run_placed
 from tpu_spec.sampling.sharded.rows import draw_rows
+from tpu_spec.sampling.whole_call import or_whole_call
 
 
 def sample(
@@ -52,11 +52,12 @@ def sample(
         arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
         arguments.one_or_per_row("stream", stream, num_rows),
         Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode, implementation=implementation),
-        Placement.of(mesh, vocab_axis, num_rows, implementation),
+        Placement.of(mesh, vocab_axis, (logits, positions, meta), num_rows, implementation),
     )
 
 
 @functools.partial(jax.jit, static_argnames=("options", "placement"))
+@in_32_bits
 def _sample(
     logits: jax.Array,
     meta: TPUSupportedSamplingMetadata,
@@ -66,12 +67,8 @@ def _sample(
     options: Options,
     placement: Placement | None,
 ) -> SampleOutput:
-    def empty(num_rows: int) -> SampleOutput:
-        zeros = jnp.zeros(num_rows, jnp.int32)
-        return SampleOutput(zeros, zeros, Logprobs.empty((num_rows,), meta.capacities.max_logprobs))
-
     in_jax = functools.partial(_sample_part, options=options, placement=placement)
-    on_one_chip = or_triton(in_jax, empty, options, placement)
+    on_one_chip = or_whole_call(in_jax, options, placement)
     per_row = {"meta": meta, "positions": positions, "grammar_bitmask": grammar_bitmask, "stream": stream}
     return run_placed(placement, on_one_chip, {"logits": logits}, per_row, {})
 
@@ -100,34 +97,3 @@ def _sample_part(
         options,
     )
     return all_rows(placement, SampleOutput(jnp.maximum(results, -1), jnp.maximum(-results, 0), logprobs))
-
-
-def processed_logits(
-    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
-    meta: TPUSupportedSamplingMetadata,
-    *,
-    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
-) -> jax.Array:  # f32[B, V]
-    """Returns logits whose softmax is the distribution that `sample` draws from.
-
-    They are the logits after bias and penalties, divided by the temperature, and -inf outside the kept
-    set. A greedy row keeps its best token alone, and a row that would fail keeps none. Where the quotient
-    would lose precision, as at a temperature of 1e-7, the row's maximum is subtracted first.
-    """
-    num_rows = arguments.check_meta(meta)
-    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
-    grammar_bitmask = arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size)
-    return _processed_logits(logits, meta, grammar_bitmask, vocab_size)
-
-
-@functools.partial(jax.jit, static_argnames="vocab_size")
-def _processed_logits(
-    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
-) -> jax.Array:
-    settings, no_key = settings_of(meta), jnp.zeros(len(logits), jnp.uint32)
-    adjusted = adjust.adjust_logits(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
-    scores = kept_set.kept_scores(adjusted, DrawParams.of(settings, (no_key, no_key), vocab_size))
-    scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)
-    quotients = adjusted / jnp.where(settings.temperature > 0, settings.temperature, 1.0)[:, None]
-    is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= LARGEST_UNSHIFTED
-    return jnp.where(is_precise & (scores > -jnp.inf), quotients, scores)

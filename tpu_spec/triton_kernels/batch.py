@@ -8,7 +8,7 @@ import triton.language as tl
 from tpu_spec.metadata import layout
 from tpu_spec.metadata.draw_params import TOP_P_ROUNDING
 from tpu_spec.metadata.params import FLOAT32_TINY
-from tpu_spec.triton_kernels.noise import mix, private_key, row_key
+from tpu_spec.triton_kernels.noise import private_key, row_key
 from tpu_spec.triton_kernels.ranking import MINUS_INF, Rule
 
 FIRST_STOP_COLUMN = tl.constexpr(layout.FIRST_STOP_COLUMN)
@@ -153,7 +153,7 @@ def key_of(batch: Batch, slot: Slot) -> tl.tuple:
     if batch.METHOD is None or batch.METHOD == "coupled":
         key = row_key(seed, stream, first_position + slot.offset)
     else:
-        key = private_key(seed, first_position.to(tl.uint32) ^ mix(stream), first_position + slot.offset)
+        key = private_key(seed, first_position, first_position + slot.offset)
     return key
 
 

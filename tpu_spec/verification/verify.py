@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec import arguments, noise
+from tpu_spec.backends import choice
 from tpu_spec.call import METHODS
+from tpu_spec.jax_settings import in_32_bits
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 from tpu_spec.metadata.params import parse_integer
@@ -21,7 +23,6 @@ from tpu_spec.metadata.sampling_metadata import (
 )
 from tpu_spec.results import Logprobs, VerifyOutput
 from tpu_spec.sampling.described_rows import Options, Rows, for_each_row
-from tpu_spec.sampling.gpu_call import or_triton
 from tpu_spec.sampling.logprobs import only_where
 from tpu_spec.sampling.rows import key_words
 from tpu_spec.sampling.sharded.placement import (
@@ -33,6 +34,7 @@ from tpu_spec.sampling.sharded.placement import (
     run_placed,
 )
 from tpu_spec.sampling.sharded.rows import draw_rows
+from tpu_spec.sampling.whole_call import or_whole_call
 from tpu_spec.verification.ratio_tests import DraftsWithLogits
 
 
@@ -76,6 +78,7 @@ def verify(
     num_reqs = arguments.check_meta(meta)
     arguments.check_choice("method", method, METHODS)
     arguments.check_logprobs_mode(logprobs_mode)
+    choice.check_implementation(implementation)
     draft_token_ids = as_integers("draft_token_ids", draft_token_ids)
     if draft_token_ids.ndim != 2 or len(draft_token_ids) != num_reqs:
         raise ValueError(f"draft_token_ids has shape {draft_token_ids.shape}, but must be ({num_reqs}, K).")
@@ -100,7 +103,8 @@ def verify(
     if method == "coupled" or not num_drafts:
         draft_logits = None
     # Flat rows do not line up with their requests' draft logits, so the two cannot be split alike.
-    num_rows_to_split = len(target_logits) if cu_num_logits is None or draft_logits is None else 1
+    needs_whole_requests = draft_logits is not None or implementation in choice.WHOLE_CALLS
+    num_rows_to_split = 1 if cu_num_logits is not None and needs_whole_requests else len(target_logits)
     return _verify(
         target_logits,
         draft_token_ids,
@@ -112,11 +116,12 @@ def verify(
         in_prefill,
         method,
         options,
-        Placement.of(mesh, vocab_axis, num_rows_to_split, implementation),
+        Placement.of(mesh, vocab_axis, (target_logits, positions, meta), num_rows_to_split, implementation),
     )
 
 
 @functools.partial(jax.jit, static_argnames=("method", "options", "placement"))
+@in_32_bits
 def _verify(
     logits: jax.Array,
     drafts: jax.Array,
@@ -135,9 +140,7 @@ def _verify(
     in_jax = functools.partial(_verify_part, method=method, options=options, placement=placement)
     return run_placed(
         placement,
-        or_triton(
-            in_jax, lambda n: VerifyOutput.empty((n,), drafts.shape[1], meta), options, placement, method
-        ),
+        or_whole_call(in_jax, options, placement, method),
         {"logits": logits, "draft_logits": draft_logits},
         {"grammar_bitmask": grammar_bitmask, **({} if is_flat else requests)},
         {"cu_num_logits": cu_num_logits, **(requests if is_flat else {})},

@@ -22,12 +22,21 @@ class Placement:
     batch_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, mesh: Any, vocab_axis: VocabAxis, num_rows: int, implementation: str | None) -> Self | None:
-        """Splits the rows over each other axis that divides them. Returns None without a mesh."""
+    def of(
+        cls, mesh: Any, vocab_axis: VocabAxis, arrays: Any, num_rows: int, implementation: str | None
+    ) -> Self | None:
+        """Splits the rows over each other axis that divides them. Returns None for one chip.
+
+        Without a mesh it takes that of `arrays`, a pytree that starts with the logits. The compiler cannot
+        place a kernel on several chips by itself.
+        """
         if mesh is None:
             if vocab_axis is not None:
                 raise ValueError(f"{vocab_axis=} needs the mesh that it names: pass mesh= too.")
-            return None
+            mesh, vocab_axis = _mesh_of(jax.tree.leaves(arrays))
+            if mesh is None:
+                return None
+            vocab_axis = vocab_axis if implementation in (None, "xla") else None
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
         named = (vocab_axis,) if isinstance(vocab_axis, str) else tuple(vocab_axis or ())
@@ -36,9 +45,15 @@ class Placement:
         vocab_axes = tuple(axis for axis in named if mesh.shape[axis] > 1)
         if vocab_axes and implementation not in (None, "xla"):
             raise ValueError(f"{implementation=} needs whole rows. With a vocab_axis, use None or 'xla'.")
+        if (context := jax.sharding.get_abstract_mesh()).manual_axes:  # the caller's own `shard_map`
+            if set(named) & set(context.manual_axes):
+                raise ValueError(
+                    f"{vocab_axis=} is already mapped: pass whole rows, or call outside shard_map with mesh=."
+                )
+            mesh = context
         batch_axes = []
         for axis, size in mesh.shape.items():
-            if axis not in named and size > 1 and num_rows % size == 0:
+            if axis not in (*named, *mesh.manual_axes) and size > 1 and num_rows % size == 0:
                 batch_axes.append(axis)
                 num_rows //= size
         return cls(mesh, vocab_axes, tuple(batch_axes))
@@ -79,6 +94,7 @@ def run_placed(
         mesh=mesh,
         in_specs=(specs,),
         out_specs=PartitionSpec(),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
     return on_each_chip(arguments)
@@ -109,6 +125,19 @@ def all_rows(placement: Placement | None, per_row: Any) -> Any:
         for part, leaf in zip(parts, leaves, strict=True)
     ]
     return jax.tree.unflatten(structure, whole)
+
+
+def _mesh_of(arrays: list[Any]) -> tuple[Mesh | AbstractMesh | None, VocabAxis]:
+    """Inside `jax.jit`, automatic axes do not show what they split."""
+    if (context := jax.sharding.get_abstract_mesh()).manual_axes:
+        return context, None
+    for array in arrays:
+        is_traced = isinstance(array, jax.core.Tracer)
+        sharding = jax.typeof(array).sharding if is_traced else getattr(array, "sharding", None)
+        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+            is_split = array is arrays[0] and len(sharding.spec) == array.ndim
+            return sharding.mesh, sharding.spec[-1] if is_split else None
+    return (context if context.size > 1 else None), None
 
 
 def _with_width(logits: jax.Array, width: int) -> jax.Array:

@@ -1,0 +1,39 @@
+"""The back end for CUDA. Its kernels take a whole call."""
+
+import dataclasses
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+
+from tpu_spec.call import Call, Options
+from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
+
+
+def why_unavailable() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "needs triton"
+    from tpu_spec.triton_kernels import jax_call  # optional
+
+    return jax_call.why_unavailable()
+
+
+def run(call: Call, options: Options) -> tuple[SampleOutput | VerifyOutput, jax.Array | None]:
+    """Returns the call's output, and for `keeps_logits` the logits that were drawn from."""
+    from tpu_spec.triton_kernels import jax_call
+
+    def empty() -> SampleOutput | VerifyOutput:
+        zeros = jnp.zeros(call.num_requests, jnp.int32)
+        if options.method is None:
+            return SampleOutput(zeros, zeros, Logprobs.empty(zeros.shape, call.meta.capacities.max_logprobs))
+        return VerifyOutput.empty(zeros.shape, call.num_drafts, call.meta)
+
+    if call.stream is not None:
+        call = call._replace(stream=jnp.broadcast_to(call.stream, call.num_requests))
+    kept = None
+    if options.keeps_logits:
+        shape = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), jnp.float32)
+        as_logits = dataclasses.replace(options, gives_logits=True, logprobs_mode="processed")
+        kept = jax_call.call(call, as_logits, shape)
+        kept *= jnp.where(call.meta.temperature > 0, call.meta.temperature, 1.0)[:, None]
+    return jax_call.call(call, options, jax.eval_shape(empty)), kept

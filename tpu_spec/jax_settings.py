@@ -1,0 +1,28 @@
+"""Keeps a caller's global JAX settings out of this package's programs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs `function` under JAX's default promotion rules, with 64-bit arrays narrowed."""
+
+    def narrowed(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or leaf.dtype.itemsize < 8:
+            return leaf
+        return leaf.astype(jnp.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else jnp.int32)
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        arguments, keywords = jax.tree.map(narrowed, (arguments, keywords))
+        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*arguments, **keywords)
+
+    return run
