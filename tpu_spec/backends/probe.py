@@ -29,9 +29,9 @@ _FILTERS: tuple[dict[str, Any], ...] = (
 )
 _EVERY_KIND = (
     *_FILTERS,
-    {"repetition_penalty": 1.5, "logit_bias": {0: 9.0}},
-    {"top_k": 50, "presence_penalty": 2.0, "logprobs": 1},
-    {"bad_words_token_ids": [[0]]},
+    {"temperature": 0, "repetition_penalty": 1.5, "presence_penalty": 2.0, "logprobs": 1},
+    {"top_k": 50, "logit_bias": {0: 50.0}},
+    {"logit_bias": {0: 50.0}, "bad_words_token_ids": [[0]]},
     {"allowed_token_ids": [0]},
 )
 
