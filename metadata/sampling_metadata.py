@@ -153,7 +153,9 @@ class TPUSupportedSamplingMetadata:
             "token_ids": self._one_row_each(token_ids),
         }
         packed, changed = run(history.append_tokens, arguments) if run else history.append_tokens(**arguments)
-        return dataclasses.replace(self, _packed=packed, _tables=self._tables._replace(**changed))
+        # Not `_replace`, which gives an empty tuple under torch 2.11's `torch.compile`.
+        tables = [changed.get(name, self._tables[place]) for place, name in enumerate(Tables._fields)]
+        return dataclasses.replace(self, _packed=packed, _tables=Tables(*tables))
 
     def replace_row(
         self,
@@ -175,7 +177,10 @@ class TPUSupportedSamplingMetadata:
             _add(batch, 0, params, eos_token_ids, prompt_token_ids, output_token_ids)
         is_row = np.arange(self.padded_num_reqs)[:, None] == row
         tables = {name: np.zeros(x.shape, x.dtype) for name, x in batch.shapes.items()} | batch.tables
-        old, new = (self._packed, self._tables), (batch.packed, Tables(**tables))
+        old, new = (
+            (self._packed, self._tables),
+            (batch.packed, Tables._make(tables[name] for name in Tables._fields)),
+        )
         if (device := device_of(self)) is None:
             packed, tables = _select_rows(is_row, new, old)
         else:

@@ -7,6 +7,7 @@ Every array in `arguments`, the metadata's included, is a tensor on the device, 
 Tensors may be strided, and shapes are not checked yet.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -23,18 +24,19 @@ _MODULES = {
     "tpu": "tpu_spec.integrations.torch_tpu",
     "xla": "tpu_spec.integrations.torch_xla",
 }
+_imported = functools.cache(importlib.import_module)  # an import takes microseconds of a call on a GPU
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
 def runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
     if device.type not in _MODULES:
         raise ValueError(f"Tensors on {device} are not supported. Move them to one of {', '.join(_MODULES)}.")
-    return importlib.import_module(_MODULES[device.type]).call
+    return _imported(_MODULES[device.type]).call
 
 
 def jax_runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
     """Like `runner_for`, for any JAX function. CUDA tensors are then shared with JAX, as CPU tensors are."""
-    return importlib.import_module(_MODULES["cpu"]).call if device.type == "cuda" else runner_for(device)
+    return _imported(_MODULES["cpu"]).call if device.type == "cuda" else runner_for(device)
 
 
 def keep_launch_barrier_off() -> None:

@@ -130,7 +130,10 @@ def random_call(seed, kind, num_requests, vocab_size, *, dtype=ml_dtypes.bfloat1
 
 
 def _draft(*, logprobs_mode=None, **arguments):
-    return _jitted_draft(**arguments, keeps_logits=True)
+    """Draft logits count only up to a constant a row."""
+    token_ids, kept = jax.device_get(_jitted_draft(**arguments, keeps_logits=True))
+    best = kept.max(axis=1, keepdims=True)
+    return token_ids, np.subtract(kept, best, out=np.zeros_like(kept), where=kept != best)
 
 
 _jitted_draft = jax.jit(draw_draft, static_argnames=("keeps_logits", "implementation", "mesh", "vocab_axis"))

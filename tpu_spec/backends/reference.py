@@ -83,7 +83,7 @@ def adjusted_logits(
 def kept_set(logits: np.ndarray, settings: Any) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids that min-p, top-k and top-p keep, best first, and their scores."""
     if settings.temperature <= 0 or logits.max() == np.inf:
-        return logits.argmax(keepdims=True), np.zeros(1)
+        return np.array([logits.argmax()]), np.zeros(1)
     ranked = np.argsort(-logits, kind="stable")
     scores = (logits[ranked] - logits.max()) / settings.temperature
     num_kept = int(np.count_nonzero((scores > -np.inf) & (scores >= np.log(settings.min_p))))
@@ -196,7 +196,8 @@ def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
             continue
         drafts = [] if call.drafts is None else call.drafts[index, : max(end - first - 1, 0)].tolist()
         drafts = drafts[: [draft < 0 for draft in [*drafts, -1]].index(True)]
-        targets, tokens = [], [-int(Status.TOO_MANY_ROWS)]
+        targets: list[Distribution] = []
+        tokens = [-int(Status.TOO_MANY_ROWS)]
         if 0 < end - first <= slots and end <= call.logits.size // call.logits.shape[-1]:
             with np.errstate(all="ignore"):
                 targets, tokens = _positions(call, options, index, request, first, drafts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ def run(call: Call, options: Options) -> tuple[SampleOutput | VerifyOutput, jax.
         call = call._replace(stream=jnp.broadcast_to(call.stream, call.num_requests))
     kept = None
     if options.keeps_logits:
-        shape = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), jnp.float32)
+        shape: Any = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), jnp.float32)
         as_logits = dataclasses.replace(options, gives_logits=True, logprobs_mode="processed")
         kept = jax_call.call(call, as_logits, shape)
         kept *= jnp.where(call.meta.temperature > 0, call.meta.temperature, 1.0)[:, None]

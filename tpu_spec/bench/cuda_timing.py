@@ -44,7 +44,10 @@ def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[],
             logits, drafts, meta, positions[step], implementation=implementation, **options
         )
 
-    timers = {OURS: functools.partial(_in_a_graph, ours), EAGER: functools.partial(_eagerly, ours)}
+    timers: dict[str, Callable[[], float]] = {
+        OURS: functools.partial(_in_a_graph, ours),
+        EAGER: functools.partial(_eagerly, ours),
+    }
     if jax.default_backend() == "gpu":
         timers[IN_JIT] = functools.partial(jax_timing.time_ours, task, implementation)
     timers[FLOOR] = functools.partial(_in_a_graph, lambda _: _read(logits))

@@ -27,7 +27,7 @@ from tpu_spec.models.tpu_attention import RaggedPagedAttention
 _NUM_POSITIONS, _NUM_DRAFTS = 4, 3
 _MOST_TIMED_CALLS, _SECONDS_PER_CASE = 50, 0.25
 # A v4's and a v5e's `log` is off by up to 5e-4 of its value.
-_LOGPROB_TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
+_LOGPROB_TOLERANCE = 1e-3
 _ATTENTION_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
@@ -103,7 +103,7 @@ def is_sound(outcomes: list[Outcome]) -> bool:
 def attention_fault(dtype: str) -> str | None:
     """Compares the engine's TPU attention kernel with plain XLA, over a prefill and a step with drafts."""
     sizes: dict[str, Any] = {"num_kv_heads": 2, "head_dim": 64, "dtype": jnp.dtype(dtype)}
-    tables = np.random.default_rng(0).permutation(9).astype(np.int32).reshape(3, 3)
+    tables = jnp.asarray(np.random.default_rng(0).permutation(9).reshape(3, 3), jnp.int32)
 
     def attend(attention: PagedAttention) -> np.ndarray:
         cache = jax.tree.map(jnp.zeros_like, attention.cache_shape(9, 16))
@@ -170,7 +170,8 @@ def _run(call: Call, *, method: str | None, mesh: Mesh | None, **options: Any) -
 
 def _count_different_requests(actual: Any, expected: Any) -> int:
     def differs(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:  # bool[B]
-        is_same = np.isclose(ours, theirs, **_LOGPROB_TOLERANCE) if ours.dtype.kind == "f" else ours == theirs
+        tolerance = _LOGPROB_TOLERANCE if ours.dtype.kind == "f" else 0
+        is_same = np.isclose(ours, theirs, rtol=tolerance, atol=tolerance)
         return ~is_same.reshape(len(is_same), -1).all(axis=1)
 
     return int(np.any(jax.tree.leaves(jax.tree.map(differs, actual, expected)), axis=0).sum())

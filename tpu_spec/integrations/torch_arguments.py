@@ -10,7 +10,7 @@ import numpy as np
 from tpu_spec import torch_devices
 from tpu_spec.arguments import check_meta, parse_word
 from tpu_spec.metadata import device_cache, tensors
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, device_of
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, device_of, packed_of
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, list, tuple, range)
 _PLACED_OTHERWISE = ("stream", "vocab_axis")
@@ -29,7 +29,24 @@ def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if not tensors.is_tensor(first):
         return function(**{name: _for_jax(name, value) for name, value in arguments.items()})
     device = first.device
-    return torch_devices.runner_for(device)(function, _on_device(arguments, device))
+    if not _needs_no_placing(arguments, first, device):
+        arguments = _on_device(arguments, device)
+    return torch_devices.runner_for(device)(function, arguments)
+
+
+def _needs_no_placing(arguments: dict[str, Any], first: Any, device: Any) -> bool:
+    """The usual call on a GPU, for which `_on_device` would take as long as the kernels."""
+    if not first.is_cuda or type(arguments.get("stream", 0)) is not int or arguments.get("vocab_axis"):
+        return False
+    for value in arguments.values():
+        if (kind := type(value)) is TPUSupportedSamplingMetadata:
+            if getattr(packed_of(value), "device", None) != device:
+                return False
+        elif kind not in _PLAIN_TYPES and not (
+            kind is type(first) and value.device == device and value.itemsize <= 4
+        ):
+            return False
+    return True
 
 
 def _for_jax(name: str, value: Any) -> Any:

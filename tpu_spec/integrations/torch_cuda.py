@@ -31,11 +31,13 @@ _launchers: dict[tuple[Any, ...], Launcher] = {}
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     first = next(iter(arguments.values()))
-    with torch.cuda.device_of(first):
-        if "meta" in arguments:
-            return _draw(function, first, arguments)
-        _result_shapes(ShapedCall.of(function, arguments)[0])
-        return (_gather_drafts if "input_ids" in arguments else history.append_tokens)(**arguments)
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(first):
+            return call(function, arguments)
+    if "meta" in arguments:
+        return _draw(function, first, arguments)
+    _result_shapes(ShapedCall.of(function, arguments)[0])
+    return (_gather_drafts if "input_ids" in arguments else history.append_tokens)(**arguments)
 
 
 def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[str, Any]) -> Any:
@@ -49,7 +51,7 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
     others = (positions, grammar, stream, drafts, draft_logits, get("cu_num_logits"), get("in_prefill"))
     logits, others = in_rows(logits), tuple(map(_laid_out, others, _HAS_ROWS))
     settings = (get("method"), get("logprobs_mode"), get("max_chunk_bytes"), get("implementation"))
-    layouts = [_layout(x) if isinstance(x, torch.Tensor) else x for x in (logits, *others)]
+    layouts = [_layout(x) if x is not None and isinstance(x, torch.Tensor) else x for x in (logits, *others)]
     key = (function, logits.device, num_requests, meta.vocab_size, meta.capacities, *settings, *layouts)
 
     if (launcher := _launchers.get(key)) is None:
@@ -61,7 +63,7 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
 
 
 def _laid_out(value: Any, has_rows: bool) -> Any:
-    if not isinstance(value, torch.Tensor):
+    if value is None or not isinstance(value, torch.Tensor):  # the second test is slow to fail
         return value
     return in_rows(value) if has_rows else value.contiguous()
 

@@ -36,7 +36,8 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 @functools.cache
 def _chip() -> AbstractMesh:
     name = importlib.import_module("torch.tpu").get_device_name()
-    return AbstractMesh((), (), abstract_device=AbstractDevice(*_CHIPS.get(name, (name, 1)), "tpu"))
+    kind, num_cores = _CHIPS.get(name, (name, 1))
+    return AbstractMesh((), (), abstract_device=AbstractDevice(kind, num_cores, "tpu"))
 
 
 @functools.cache  # torch keeps every operator that is registered

@@ -90,7 +90,7 @@ def _kernel(
         page = first_page + step * pages_per_step
 
         @pl.loop(0, jnp.clip(end_page - page, 0, pages_per_step))
-        def _(index: Any) -> None:
+        def copy_page(index: Any) -> None:
             source = cache.at[block_tables[request * table_width + page + index]]
             copy = pltpu.make_async_copy(source, buffers.at[step % 2, index], semaphores.at[step % 2])
             copy.wait() if waits else copy.start()
@@ -105,7 +105,7 @@ def _kernel(
     copy_pages(0, waits=False)
 
     @pl.loop(0, num_steps)
-    def _(step: Any) -> None:
+    def attend_to_pages(step: Any) -> None:
         copy_pages(step + 1, waits=False)
         copy_pages(step, waits=True)
         start = first_page * block_size + step * tokens_per_step

@@ -158,5 +158,6 @@ def _vocabulary_modules(reader: WeightReader, config: LlamaConfig) -> tuple[str,
         return _EMBEDDING, _EMBEDDING
     if f"{_EMBEDDING}.weight" not in tensors:
         return _LM_HEAD, _LM_HEAD
-    is_copy = np.array_equal(*(tensors.read(f"{module}.weight", shape) for module in (_EMBEDDING, _LM_HEAD)))
+    embedding, lm_head = (tensors.read(f"{module}.weight", shape) for module in (_EMBEDDING, _LM_HEAD))
+    is_copy = np.array_equal(embedding, lm_head)
     return _EMBEDDING, _EMBEDDING if is_copy else _LM_HEAD

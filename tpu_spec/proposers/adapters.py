@@ -49,9 +49,8 @@ def for_any_arrays(propose: Propose) -> Propose:
             return propose(self, params, cache, step, sampler)
         programs, key = vars(self).setdefault("_programs", {}), (propose, type(step), fixed)
         if key not in programs:
-            programs[key] = _program(
-                functools.partial(propose, self), functools.partial(type(step), **dict(fixed))
-            )
+            kind: Callable[..., Any] = type(step)
+            programs[key] = _program(functools.partial(propose, self), functools.partial(kind, **dict(fixed)))
         run = (
             programs[key]
             if device is None

@@ -149,8 +149,8 @@ def rule_of(batch: Batch, slot: Slot, best: tl.tensor) -> Rule:
 def key_of(batch: Batch, slot: Slot) -> tl.tuple:
     seed = (setting(slot, "seed_low"), setting(slot, "seed_high"))
     first_position = tl.load(batch.positions + slot.request).to(tl.int32)
-    stream = tl.load(batch.streams + slot.request, batch.has_streams != 0, 0).to(tl.int32).to(tl.uint32)
     if batch.METHOD is None or batch.METHOD == "coupled":
+        stream = tl.load(batch.streams + slot.request, batch.has_streams != 0, 0).to(tl.int32)
         key = row_key(seed, stream, first_position + slot.offset)
     else:
         key = private_key(seed, first_position, first_position + slot.offset)

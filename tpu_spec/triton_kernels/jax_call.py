@@ -39,10 +39,11 @@ def call(call: Call, options: Options, result_shapes: Results) -> Results:
     arrays, structure = jax.tree.flatten((call, scratch, result_shapes))
     buffers = [Buffer(index, x.shape, x.dtype.name, x.shape[-1], True) for index, x in enumerate(arrays)]
     target, first_written = _target(), len(jax.tree.leaves(call))
-    listed = launches(*structure.unflatten(buffers), options, overlap=compiler.can_overlap_launches(target))
+    inputs, scratch_buffer, results = jax.tree.unflatten(structure, buffers)
+    listed = launches(inputs, scratch_buffer, results, options, overlap=compiler.can_overlap_launches(target))
     for launch, kernel in zip(listed, compiler.compile_launches(listed, target), strict=True):
         _add_custom_call(launch, _descriptor(launch, kernel, target), arrays, first_written)
-    return structure.unflatten(arrays)[2]
+    return jax.tree.unflatten(structure, arrays)[2]
 
 
 def _narrowed(array: Any) -> jax.Array:

@@ -102,9 +102,8 @@ def parameters(launch: Launch) -> list[Buffer | int]:
 def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batch:
     # Only rows of logits and of scratch memory gain from alignment. Leaving it out elsewhere saves compiles.
     logits, draft_logits, scratch_rows = map(_wide_matrix, (call.logits, call.draft_logits, scratch))
-    grammar, packed, *tables = map(
-        _matrix, (call.grammar_bitmask, packed_of(call.meta), *tables_of(call.meta))
-    )
+    narrow: tuple[Any, ...] = (call.grammar_bitmask, packed_of(call.meta), *tables_of(call.meta))
+    grammar, packed, *tables = map(_matrix, narrow)
     return Batch(
         logits=logits,
         vocab_size=_marked(options.vocab_size),

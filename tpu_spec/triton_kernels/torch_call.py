@@ -35,12 +35,13 @@ class Launcher:
         self._written = [
             (leaf.shape, getattr(torch, leaf.dtype.name)) for leaf in leaves if not torch.is_tensor(leaf)
         ]
-        self._results = jax.tree.structure(result_shapes)
-        buffers = structure.unflatten([_buffer(number, leaf) for number, leaf in enumerate(leaves)])
+        self._results: Any = jax.tree.structure(result_shapes)
+        buffers = [_buffer(number, leaf) for number, leaf in enumerate(leaves)]
+        inputs, scratch_buffer, results = jax.tree.unflatten(structure, buffers)
         self._is_interpreted = triton.knobs.runtime.interpret
         target = None if self._is_interpreted else triton.runtime.driver.active.get_current_target()
         overlap = target is not None and compiler.can_overlap_launches(target)
-        self._launches = launches(*buffers, options, overlap=overlap)
+        self._launches = launches(inputs, scratch_buffer, results, options, overlap=overlap)
         arguments = [launch.arguments for launch in self._launches]
         if target is not None:
             self._kernels = compiler.compile_launches(self._launches, target, self._device.index)
@@ -69,7 +70,7 @@ class Launcher:
         arguments = self._arguments.copy()
         for place, number in self._pointers:
             arguments[place] = buffers[number]
-        return self._structure.unflatten(arguments)
+        return jax.tree.unflatten(self._structure, arguments)
 
 
 def _buffer(number: int, leaf: Any) -> Buffer:

@@ -85,7 +85,8 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
             capacities=self._capacities,
             device=scores.device,
         )
-        drawn = sample(scores, meta, [len(prompt) + token_ids.shape[1] - width for prompt in self._prompts])
+        positions: Any = [len(prompt) + token_ids.shape[1] - width for prompt in self._prompts]
+        drawn: Any = sample(scores, meta, positions)
         # Not -inf: prompt lookup would take that for a ban, and drop its drafts.
         forced = torch.full_like(scores, torch.finfo(scores.dtype).min / 2)
         forced = forced.scatter(1, drawn.token_ids.clamp(min=0).long()[:, None], 0.0)
