@@ -1,6 +1,5 @@
-"""Masks, bias and penalties for one span, applied in scratch memory.
+"""`sampling.adjust` for one span: writes its masked, biased and penalised logits to scratch memory.
 
-Only the words that they touch are copied there: the 32 tokens that share a word of a bitmask.
 Each stage reads what other threads wrote in the one before, hence the barriers.
 """
 
@@ -11,27 +10,25 @@ from tpu_spec.metadata import layout
 from tpu_spec.triton_kernels.batch import (
     FIRST_STOP_COLUMN,
     Batch,
-    Matrix,
     Slot,
     drafts_at,
     float_setting,
     row_of,
     setting,
 )
-from tpu_spec.triton_kernels.noise import SPAN
+from tpu_spec.triton_kernels.noise import LANES, SPAN
 from tpu_spec.triton_kernels.ranking import INF, MINUS_INF
 from tpu_spec.triton_kernels.row import (
     Row,
     banned,
-    bits_of,
+    bits_of_run,
     has_bit,
     holds_back_stops,
-    ids_of_words,
-    load_words,
+    ids_of_run,
+    load_run,
 )
-from tpu_spec.triton_kernels.scratch import WORDS_PER_SPAN
 
-_WORDS_AT_ONCE = tl.constexpr(32)
+_RUN_HEIGHT = tl.constexpr(16)
 _ENTRIES = tl.constexpr(128)
 _PLACE_SHIFT = tl.constexpr(layout.WORD_PLACE_SHIFT)
 _ID_MASK = tl.constexpr(layout.MAX_VOCAB_SIZE - 1)
@@ -39,8 +36,6 @@ _ID_MASK = tl.constexpr(layout.MAX_VOCAB_SIZE - 1)
 
 @triton.jit
 def adjust_span(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
-    _mark_words(batch, slot, row, span)
-    tl.debug_barrier()
     _copy_with_bitmasks(batch, slot, row, span)
     tl.debug_barrier()
     _add_bias(batch, slot, row, span)
@@ -83,73 +78,20 @@ def _in_prompt(batch: Batch, slot: Slot, token_ids: tl.tensor, is_wanted: tl.ten
 
 
 @triton.jit
-def _words_of(table: Matrix, slot: Slot, words: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
-    return tl.load(row_of(table, slot.request) + words, words < table.stride, FILL)
-
-
-@triton.jit
-def _disallowed(batch: Batch, slot: Slot, words: tl.tensor) -> tl.tensor:
-    bits = tl.zeros(words.shape, tl.int32)
-    if setting(slot, "has_allowed_ids") != 0:
-        bits = _words_of(batch.tables.disallowed, slot, words, -1)
-    return bits
-
-
-@triton.jit
-def _mark_words(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
-    """Marks every word that a later stage may change."""
-    tables, words = batch.tables, span * WORDS_PER_SPAN + tl.arange(0, WORDS_PER_SPAN)
-    num_outputs = tl.minimum(setting(slot, "num_distinct_outputs"), tables.output_ids.stride)
-    num_stops = tl.where(holds_back_stops(slot), batch.packed.stride - FIRST_STOP_COLUMN, 0)
-    counts = (setting(slot, "num_biases"), num_outputs, setting(slot, "num_bad_word_tokens"), num_stops)
-    lists = (
-        row_of(tables.bias_ids, slot.request),
-        row_of(tables.output_ids, slot.request),
-        row_of(tables.bad_words, slot.request),
-        slot.settings + FIRST_STOP_COLUMN,
-    )
-    bits = _words_of(tables.in_prompt, slot, words, 0) | _disallowed(batch, slot, words)
-    tl.store(row.scratch.is_copied + words, bits)
-    tl.debug_barrier()
-    start = tl.zeros([], tl.int32)
-    while start < tl.maximum(tl.maximum(counts[0], counts[1]), tl.maximum(counts[2], counts[3])):
-        entries = start + tl.arange(0, _ENTRIES)
-        # All four are asked for before any is used, so that the waits overlap.
-        biased = tl.load(lists[0] + entries, entries < counts[0], -1)
-        outputs = tl.load(lists[1] + entries, entries < counts[1], -1)
-        word_tokens = tl.load(lists[2] + entries, entries < counts[2], 0)
-        stops = tl.load(lists[3] + entries, entries < counts[3], -1)
-        _mark(row, span, biased)
-        _mark(row, span, outputs)
-        _mark(row, span, tl.where(word_tokens >> _PLACE_SHIFT == 1, word_tokens & _ID_MASK, -1))
-        _mark(row, span, stops)
-        start += _ENTRIES
-    if batch.NUM_DRAFTS > 0:
-        _mark(row, span, drafts_at(batch, slot, tl.arange(0, triton.next_power_of_2(batch.NUM_DRAFTS + 1))))
-
-
-@triton.jit
-def _mark(row: Row, span: tl.tensor, token_ids: tl.tensor) -> None:
-    tl.store(row.scratch.is_copied + (token_ids >> 5), 1, _is_in(row, span, token_ids))
-
-
-@triton.jit
 def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
-    all_words = span * WORDS_PER_SPAN + tl.arange(0, WORDS_PER_SPAN)
-    is_marked = (tl.load(row.scratch.is_copied + all_words) != 0).to(tl.int32)
-    marked = row.scratch.groups + span * WORDS_PER_SPAN  # free until the next launch
-    tl.store(marked + tl.cumsum(is_marked, axis=0) - 1, all_words, is_marked != 0)
-    tl.debug_barrier()
-    count, start = tl.sum(is_marked), tl.zeros([], tl.int32)
-    while start < count:
-        entries = start + tl.arange(0, _WORDS_AT_ONCE)
-        words = tl.load(marked + entries, entries < count, 0)
-        in_prompt = bits_of(_words_of(batch.tables.in_prompt, slot, words, 0))
-        logits = load_words(row, words, entries < count)
-        logits = tl.where(bits_of(_disallowed(batch, slot, words)), banned(logits), logits)
+    disallowed, prompts = batch.tables.disallowed, batch.tables.in_prompt
+    start = span * SPAN
+    while start < span * SPAN + SPAN:
+        logits = load_run(row, start, _RUN_HEIGHT, False)
+        in_prompt = bits_of_run(row_of(prompts, slot.request), prompts.stride, start, _RUN_HEIGHT, 0)
+        if setting(slot, "has_allowed_ids") != 0:
+            is_banned = bits_of_run(
+                row_of(disallowed, slot.request), disallowed.stride, start, _RUN_HEIGHT, -1
+            )
+            logits = tl.where(is_banned, banned(logits), logits)
         logits = tl.where(in_prompt, _repeated(slot, logits), logits)
-        tl.store(row.scratch.adjusted + ids_of_words(words), logits, (entries < count)[:, None])
-        start += _WORDS_AT_ONCE
+        tl.store(row.scratch.adjusted + ids_of_run(start, _RUN_HEIGHT), logits, eviction_policy="evict_first")
+        start += _RUN_HEIGHT * LANES
 
 
 @triton.jit

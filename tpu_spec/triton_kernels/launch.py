@@ -28,7 +28,8 @@ ALIGNMENT = 16
 _MAX_SLOTS_PER_LAUNCH = 65535
 # Up to here most of the chip would be idle, so a span's second summary gets a program of its own.
 _FEW_SLOTS = 8
-_SUMMARISE_OPTIONS = {"num_warps": 1, "maxnreg": 128}  # one warp, so that no reduction crosses warps
+# One warp, so that no reduction crosses warps. Twelve of them share a multiprocessor.
+_SUMMARISE_OPTIONS = {"num_warps": 1, "maxnreg": 168}
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 

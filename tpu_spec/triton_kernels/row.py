@@ -15,7 +15,7 @@ class Row(NamedTuple):
     logits: Any  # a pointer to the caller's
     grammar: Any  # a pointer to its bitmask
     has_grammar: Any
-    is_adjusted: Any  # if so, the words in `scratch.adjusted` take the place of the logits and the grammar
+    is_adjusted: Any  # if so, `scratch.adjusted` takes the place of the logits and the grammar
     vocab_size: Any
     num_groups: Any
     summary: Summary
@@ -87,8 +87,12 @@ def has_bit(words: tl.tensor, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.
 
 
 @triton.jit
-def bits_of(words: tl.tensor) -> tl.tensor:  # i32[n] -> bool[n, 32]
-    return (words[:, None] >> tl.arange(0, 32)[None, :]) & 1 != 0
+def bits_of_run(
+    words: tl.tensor, num_words: tl.tensor, start: tl.tensor, HEIGHT: tl.constexpr, FILL: tl.constexpr
+) -> tl.tensor:  # bool[HEIGHT, 128]
+    index = start // 32 + tl.arange(0, HEIGHT * LANES // 32)
+    run = tl.load(words + index, index < num_words, FILL)
+    return tl.reshape((run[:, None] >> tl.arange(0, 32)[None, :]) & 1 != 0, [HEIGHT, LANES])
 
 
 @triton.jit
@@ -97,54 +101,26 @@ def ids_of_run(start: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:  # i32[HEIG
 
 
 @triton.jit
-def ids_of_words(words: tl.tensor) -> tl.tensor:  # i32[n] -> i32[n, 32]
-    return words[:, None] * 32 + tl.arange(0, 32)[None, :]
-
-
-@triton.jit
-def load_words(row: Row, words: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:  # i32[n] -> f32[n, 32]
-    """Returns the 32 logits of each of these words of a bitmask, with only the grammar applied."""
-    ids = ids_of_words(words)
-    logits = tl.load(row.logits + ids, is_wanted[:, None] & (ids < row.vocab_size), MINUS_INF).to(tl.float32)
-    if row.has_grammar:
-        is_allowed = bits_of(tl.load(row.grammar + words, is_wanted & (words * 32 < row.vocab_size), 0))
-        logits = tl.where(is_allowed, logits, banned(logits))
-    return logits
-
-
-@triton.jit
 def load_run(row: Row, start: tl.tensor, HEIGHT: tl.constexpr, ADJUSTED: tl.constexpr) -> tl.tensor:
     """Returns the logits from `start`, a multiple of 128, on, as f32[HEIGHT, 128]."""
-    words = start // 32 + tl.arange(0, HEIGHT * LANES // 32)
-    is_word = words * 32 < row.vocab_size
-    if ADJUSTED:
-        is_copied = tl.load(row.scratch.is_copied + words, is_word, 0)[:, None] != 0
-        copies = tl.load(row.scratch.adjusted + ids_of_words(words), is_copied, 0.0)
-        run = tl.reshape(tl.where(is_copied, copies, load_words(row, words, is_word)), [HEIGHT, LANES])
-    else:
-        ids = ids_of_run(start, HEIGHT)
-        # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
-        run = tl.load(row.logits + ids, ids < row.vocab_size, MINUS_INF, eviction_policy="evict_first")
-        run = run.to(tl.float32)
-        if row.has_grammar:
-            is_allowed = tl.reshape(bits_of(tl.load(row.grammar + words, is_word, 0)), [HEIGHT, LANES])
-            run = tl.where(is_allowed, run, banned(run))
+    ids, logits = ids_of_run(start, HEIGHT), row.scratch.adjusted if ADJUSTED else row.logits
+    # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
+    run = tl.load(logits + ids, ids < row.vocab_size, MINUS_INF, eviction_policy="evict_first").to(tl.float32)
+    if not ADJUSTED and row.has_grammar:
+        is_allowed = bits_of_run(row.grammar, tl.cdiv(row.vocab_size, 32), start, HEIGHT, 0)
+        run = tl.where(is_allowed, run, banned(run))
     return run
 
 
 @triton.jit
 def load_tokens(row: Row, ids: tl.tensor) -> tl.tensor:
     is_token = ids < row.vocab_size
-    # Asked for first, so that the wait for it overlaps the wait for the logits.
-    is_copied = (
-        tl.load(row.scratch.is_copied + (ids >> 5), ids < tl.where(row.is_adjusted, row.vocab_size, 0), 0)
-        != 0
-    )
-    logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
-    if row.has_grammar:
-        logits = tl.where(has_bit(row.grammar, ids, is_token), logits, MINUS_INF)
     if row.is_adjusted:
-        logits = tl.where(is_copied, tl.load(row.scratch.adjusted + ids, is_copied, 0.0), logits)
+        logits = tl.load(row.scratch.adjusted + ids, is_token, MINUS_INF)
+    else:
+        logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
+        if row.has_grammar:
+            logits = tl.where(has_bit(row.grammar, ids, is_token), logits, MINUS_INF)
     return logits
 
 

@@ -9,7 +9,6 @@ from tpu_spec import noise
 from tpu_spec.triton_kernels.noise import LANES, SPAN
 
 LIST_CAPACITY = tl.constexpr(4096)
-WORDS_PER_SPAN = tl.constexpr(noise.SPAN // 32)
 _NOTE_WORDS = tl.constexpr(32)
 
 
@@ -52,13 +51,12 @@ class Scratch(NamedTuple):
     drawn: Summary  # of the logits that are drawn from
     raw: Summary  # for raw logprobs
     draft: Summary
-    is_copied: Any  # i32[spans * 128]: whether each word of 32 tokens is in `adjusted`
-    adjusted: Any  # f32[spans * 4096]
+    adjusted: Any  # f32[spans * 4096]: written only for a request with masks, bias or penalties
     held_stops: Any  # f32[stop tokens]: their logits before `min_tokens` banned them
 
 
 def words_per_slot(vocab_size: int, num_stop_tokens: int) -> int:
-    per_span = 2 * noise.LANES + 3 * (2 * noise.LANES + 4) + WORDS_PER_SPAN.value + noise.SPAN
+    per_span = 2 * noise.LANES + 3 * (2 * noise.LANES + 4) + noise.SPAN
     words = _NOTE_WORDS.value + 4 * LIST_CAPACITY.value + triton.cdiv(vocab_size, noise.SPAN) * per_span
     return triton.cdiv(words + num_stop_tokens, 32) * 32
 
@@ -92,8 +90,7 @@ def scratch_at(words: tl.tensor, vocab_size: tl.tensor) -> Scratch:
     num_spans = tl.cdiv(vocab_size, SPAN)
     ids = words + _NOTE_WORDS
     groups = ids + 2 * LIST_CAPACITY
-    is_copied = groups + LANES * num_spans
-    logits = (is_copied + WORDS_PER_SPAN * num_spans).to(tl.pointer_type(tl.float32))
+    logits = (groups + LANES * num_spans).to(tl.pointer_type(tl.float32))
     bounds = logits + 2 * LIST_CAPACITY
     adjusted = bounds + LANES * num_spans
     summaries = adjusted + SPAN * num_spans
@@ -107,7 +104,6 @@ def scratch_at(words: tl.tensor, vocab_size: tl.tensor) -> Scratch:
         _summary_at(summaries, num_spans),
         _summary_at(summaries + summary_words, num_spans),
         _summary_at(summaries + 2 * summary_words, num_spans),
-        is_copied,
         adjusted,
         summaries + 3 * summary_words,
     )

@@ -61,23 +61,16 @@ def summarise_adjusted(batch: Batch, slot: Slot, row: Row, rule: Rule, span: tl.
 def _summarise_span(
     row: Row, span: tl.tensor, scale: tl.tensor, with_masses: tl.tensor, ADJUSTED: tl.constexpr
 ) -> None:
-    # As many rows of 128 as a warp can have in flight without spilling registers.
-    height: tl.constexpr = 8 if ADJUSTED else 16 if row.logits.dtype.element_ty == tl.float32 else GROUP_SIZE
-    groups, maxima = span * LANES + tl.arange(0, LANES), tl.full([LANES], MINUS_INF, tl.float32)
-    for first in tl.static_range(0, SPAN, height * LANES):
-        maxima = _larger(maxima, _largest(load_run(row, span * SPAN + first, height, ADJUSTED)))
+    groups, logits = span * LANES + tl.arange(0, LANES), load_run(row, span * SPAN, GROUP_SIZE, ADJUSTED)
+    maxima = _largest(logits)
     best = _largest(maxima)
     tl.store(row.summary.maxima + groups, maxima)
     tl.store(row.summary.span_bests + span, best)
     mass = tl.where(best != best, -1.0, 0.0)
     if (best > MINUS_INF) & (best < INF) & with_masses:
-        peaks, sums = tl.where(maxima > MINUS_INF, maxima, 0.0)[None, :], tl.zeros([LANES], tl.int32)
-        for first in tl.static_range(0, SPAN, height * LANES):
-            # Read again, from the cache: holding the span in registers would halve the programs in flight.
-            logits = load_run(row, span * SPAN + first, height, ADJUSTED)
-            # Adding 1 leaves a share in the float's low bits, in fixed point. A conversion is dearer.
-            shares = tl.exp2((logits - peaks) * (scale * LOG2_E)) + 1
-            sums += tl.sum(shares.to(tl.int32, bitcast=True) - _BITS_OF_ONE, axis=0)
+        # Adding 1 leaves a share in the float's low bits, in fixed point, and is cheaper than a conversion.
+        shares = tl.exp2((logits - tl.where(maxima > MINUS_INF, maxima, 0.0)[None, :]) * (scale * LOG2_E)) + 1
+        sums = tl.sum(shares.to(tl.int32, bitcast=True) - _BITS_OF_ONE, axis=0)
         masses = sums.to(tl.float32) * 2.0**-23
         tl.store(row.summary.masses + groups, masses)
         mass = floating(tl.sum(fixed(masses * fast_exp((maxima - best) * scale))))
