@@ -14,7 +14,7 @@ find_python() {
   return 1
 }
 
-# torch_xla needs an older torch than the other environments have, and no libtpu beside it on a CPU.
+# torch_xla and torchax need an older torch than the other environments have, and no libtpu beside it on a CPU.
 install_torch_xla() {
   local folder=$1 python
   rm -rf "$folder"
@@ -28,7 +28,7 @@ install_torch_xla() {
   fi
   grep -v '^torch==' "$root/constraints.txt" >"$folder/constraints.txt"
   "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$folder/constraints.txt" \
-    --editable "$root" torch_xla transformers pytest pytest-xdist
+    --editable "$root" torch_xla torchax transformers pytest pytest-xdist
 }
 
 # ensure_environment FOLDER EXTRAS installs the project there, again whenever its requirements change.

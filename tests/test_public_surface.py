@@ -22,6 +22,7 @@ from tpu_spec.runtime.stats import EngineStats
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 MODULES = ["tpu_spec", "tpu_spec.models", "tpu_spec.proposers", "tpu_spec.integrations.llguidance"]
+MODULES += ["tpu_spec.integrations.transformers"]
 # Users never name these, but they read their fields, or pass `EngineConfig`'s as options.
 UNNAMED = [SampleOutput, VerifyOutput, Logprobs, GatheredDrafts, EngineConfig]
 UNNAMED += [RequestOutput, StreamUpdate, TokenLogprobs, EngineStats, CompiledProgram]
@@ -83,6 +84,7 @@ def surface():
 
 def test_the_public_surface_is_the_recorded_one():
     pytest.importorskip("llguidance")
+    pytest.importorskip("transformers")
     recorded, present = set(RECORD.read_text().splitlines()), surface()
     assert not recorded - present, "Released programs use these. Keep them working."
     assert not present - recorded, "These are new. Record them: python -m tests.test_public_surface"

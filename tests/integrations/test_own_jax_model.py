@@ -41,7 +41,7 @@ def assert_plain_sampling(outputs, module, params=PARAMS):
 def test_a_cache_with_one_write_index_serves_rows_at_different_positions_through_preemption():
     module = flax_models.GemmaLike(nnx.Rngs(0))
     model = flax_models.as_model(module)
-    engine = Engine(model, proposer=NgramProposer(), block_size=4, num_blocks=13, **SIZES)
+    engine = Engine(model, proposer=NgramProposer(), block_size=4, num_blocks=13, num_steps=1, **SIZES)
     outputs = engine.generate(PROMPTS, PARAMS)
     assert_plain_sampling(outputs, module)
     assert engine.stats().num_preemptions > 0

@@ -37,6 +37,8 @@ BAD_VALUES = {
     "stop": ["", [1], 5],
     "ignore_eos": ["false", 2],
     "logprobs": [-1, True],
+    "n": [0, 1.5, True],
+    "prompt_logprobs": [-1, True],
 }
 
 

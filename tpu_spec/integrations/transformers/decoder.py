@@ -132,7 +132,8 @@ class TorchDecoder:
                 if unread:
                     _record(*unread, stats)
                 unread = result, list(running)
-        return [generation.take_update().output for generation in generations]  # type: ignore[misc]
+        completions = [generation.completion() for generation in generations]
+        return [RequestOutput(**vars(completion), outputs=[completion]) for completion in completions]
 
     def _accept_all(self, prompts: Any, params: Any) -> list[Generation]:
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
@@ -176,7 +177,6 @@ class TorchDecoder:
             batch.add(0, params, eos_token_ids=self.eos_token_ids, prompt_token_ids=prompt)
             return batch
 
-        options: dict[str, Any] = {"text": None, "grammar": None, "extra_inputs": {}}
         return Generation(
             index,
             prompt,
@@ -184,7 +184,9 @@ class TorchDecoder:
             pack=pack,
             eos_token_ids=self.eos_token_ids,
             num_drafts=self._num_drafts,
-            **options,
+            new_text=None,
+            grammar=None,
+            extra_inputs={},
         )
 
     def _reset(self) -> None:
