@@ -27,7 +27,7 @@ def forward(params, token_ids, positions, cache, mask):  # [1, Q], [1, Q], [1, L
 
 
 model = dense_cache_model(params, forward, init_cache, vocab_size=VOCAB, context_length=128)
-engine = Engine(model, proposer=NgramProposer(), max_num_seqs=2)
+engine = Engine(model, proposer=NgramProposer(), max_num_seqs=2, max_model_len=128)
 outputs = engine.generate([[1, 2, 3], [4, 5]], SamplingParams(temperature=0.8, seed=1, max_tokens=40))
 for output in outputs:
     print(output.token_ids, f"in {output.num_target_steps} target steps")

@@ -37,9 +37,9 @@ def requests_that_touch(likely, rng):
         SamplingParams(
             **({"top_k": 30}, {"top_p": 0.9}, {"top_k": 12, "min_p": 0.01})[row % 3],
             seed=int(rng.integers(2**31)),
-            repetition_penalty=1.1,
-            frequency_penalty=0.3,
-            presence_penalty=-0.2,
+            repetition_penalty=1.1371,  # round values make exact ties, which rounding then decides
+            frequency_penalty=0.3137,
+            presence_penalty=-0.2191,
             logit_bias=dict(zip(some(5), rng.normal(size=5), strict=True)),
             allowed_token_ids=[*some(30), *range(0, VOCAB, 3)] if row % 3 == 1 else None,
             bad_words_token_ids=[some(1), [outputs[row][-1], *some(1)], some(2)],
