@@ -98,8 +98,7 @@ def random_call(seed, kind, num_requests, vocab_size, *, dtype=ml_dtypes.bfloat1
     logits = random_logits(rng, num_requests, vocab_size, is_usual=is_usual).astype(dtype)
     real = logits[..., :vocab_size].astype(np.float32)
     call = {"meta": random_requests(rng, real[:, 0], is_usual=is_usual)}
-    call["positions"], stream = rng.integers(99, size=(2, num_requests), dtype=np.int32)
-    call |= {"stream": stream} if kind in ("sample", "draft") else {}
+    call["positions"], call["stream"] = rng.integers(99, size=(2, num_requests), dtype=np.int32)
     if kind == "draft":
         return _draft, call | {"logits": logits[:, 0, :vocab_size]}
     grammar = np.full((*logits.shape[:2], -(-vocab_size // 32)), -1, np.int32)

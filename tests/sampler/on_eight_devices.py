@@ -123,6 +123,7 @@ def test_verify(shape, method, is_flat):
             grammar_bitmask=grammars(rng, *leading),
             cu_num_logits=cu_num_logits if is_flat else None,
             max_chunk_bytes=1 << 20,
+            stream=np.arange(REQUESTS),
         )
         single = run(logits, draft_logits=drafter, implementation="reference")
         sharded = run(placed(logits, mesh), draft_logits=placed(drafter, mesh), mesh=mesh, vocab_axis="model")

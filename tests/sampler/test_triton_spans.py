@@ -66,6 +66,7 @@ def test_penalties_and_masks_reach_every_span():
         options = {
             "grammar_bitmask": np.reshape(masks, (ROWS, DRAFTS + 1, -1)),
             "logprobs_mode": "processed",
+            "stream": np.arange(ROWS),
         }
         # Drafts that will be accepted, so that later rows must count them as output.
         drafts, positions = np.full((ROWS, DRAFTS), -1), np.arange(ROWS)

@@ -203,3 +203,20 @@ def test_drafts_are_gathered_from_a_serving_engines_flat_step():
     result = run(np.array([0, 4, 5, 6, 9, 9, 9, 9, 9]))
     assert result.status.tolist()[:4] == [Status.TOO_MANY_ROWS, 0, 0, Status.TOO_MANY_ROWS]
     assert result.num_sampled.tolist()[:4] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("method", ["coupled", "rejection"])
+def test_a_stream_selects_independent_noise(method):
+    meta = harness.metadata([SamplingParams(seed=3)] * harness.ROWS)
+    logits, positions = np.zeros((harness.ROWS, 2, harness.VOCAB), np.float32), np.zeros(harness.ROWS, int)
+    drafts, streams = np.full((harness.ROWS, 1), -1), np.arange(harness.ROWS)
+
+    def first_tokens(**options):
+        return verify(logits, drafts, meta, positions, method=method, **options).token_ids[:, 0].tolist()
+
+    by_stream = first_tokens(stream=streams)
+    assert len(set(by_stream)) > 3
+    assert first_tokens() == [by_stream[0]] * harness.ROWS
+    assert first_tokens(stream=5) == [by_stream[5]] * harness.ROWS
+    if method == "coupled":
+        assert by_stream == sample(logits[:, 0], meta, positions, stream=streams).token_ids.tolist()

@@ -268,7 +268,7 @@ def _key(settings: Any, stream: int, first_position: int, slot: int, method: str
     low, high, stream_word, first, position = (np.array([word % 2**32], np.uint32) for word in words)
     if method in (None, "coupled"):
         return noise.row_key(low, high, stream_word, position)
-    return noise.private_key(low, high, first, position)
+    return noise.private_key(low, high, first ^ noise.mix(stream_word), position)
 
 
 def _request(call: Call, index: int) -> Request:

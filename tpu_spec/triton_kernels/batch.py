@@ -8,7 +8,7 @@ import triton.language as tl
 from tpu_spec.metadata import layout
 from tpu_spec.metadata.draw_params import TOP_P_ROUNDING
 from tpu_spec.metadata.params import FLOAT32_TINY
-from tpu_spec.triton_kernels.noise import private_key, row_key
+from tpu_spec.triton_kernels.noise import mix, private_key, row_key
 from tpu_spec.triton_kernels.ranking import MINUS_INF, Rule
 
 FIRST_STOP_COLUMN = tl.constexpr(layout.FIRST_STOP_COLUMN)
@@ -149,11 +149,11 @@ def rule_of(batch: Batch, slot: Slot, best: tl.tensor) -> Rule:
 def key_of(batch: Batch, slot: Slot) -> tl.tuple:
     seed = (setting(slot, "seed_low"), setting(slot, "seed_high"))
     first_position = tl.load(batch.positions + slot.request).to(tl.int32)
+    stream = tl.load(batch.streams + slot.request, batch.has_streams != 0, 0).to(tl.int32).to(tl.uint32)
     if batch.METHOD is None or batch.METHOD == "coupled":
-        stream = tl.load(batch.streams + slot.request, batch.has_streams != 0, 0).to(tl.int32)
         key = row_key(seed, stream, first_position + slot.offset)
     else:
-        key = private_key(seed, first_position, first_position + slot.offset)
+        key = private_key(seed, first_position.to(tl.uint32) ^ mix(stream), first_position + slot.offset)
     return key
 
 

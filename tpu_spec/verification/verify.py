@@ -54,6 +54,7 @@ def verify(
     max_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
     mesh: jax.sharding.Mesh | None = None,
     vocab_axis: VocabAxis = None,
+    stream: int | jax.Array = 0,
 ) -> VerifyOutput:
     """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
 
@@ -74,6 +75,7 @@ def verify(
         max_chunk_bytes: a bound on the temporaries. At least one whole request is processed at a time.
         mesh: as for `sample`.
         vocab_axis: as for `sample`.
+        stream: as for `sample`. Under "coupled", the tokens are those that `sample` draws with this stream.
     """
     num_reqs = arguments.check_meta(meta)
     arguments.check_choice("method", method, METHODS)
@@ -114,6 +116,7 @@ def verify(
         arguments.check_grammar_bitmask(grammar_bitmask, target_logits.shape[:-1], vocab_size),
         cu_num_logits,
         in_prefill,
+        None if type(stream) is int and stream == 0 else arguments.one_or_per_row("stream", stream, num_reqs),
         method,
         options,
         Placement.of(mesh, vocab_axis, (target_logits, positions, meta), num_rows_to_split, implementation),
@@ -131,11 +134,13 @@ def _verify(
     grammar_bitmask: jax.Array | None,
     cu_num_logits: jax.Array | None,
     in_prefill: jax.Array | None,
+    stream: jax.Array | None,
     method: str,
     options: Options,
     placement: Placement | None,
 ) -> VerifyOutput:
     requests = {"drafts": drafts, "meta": meta, "positions": positions, "in_prefill": in_prefill}
+    requests["stream"] = None if stream is None else jnp.broadcast_to(stream, len(positions))
     is_flat = cu_num_logits is not None
     in_jax = functools.partial(_verify_part, method=method, options=options, placement=placement)
     return run_placed(
@@ -156,6 +161,7 @@ def _verify_part(
     grammar_bitmask: jax.Array | None,
     cu_num_logits: jax.Array | None,
     in_prefill: jax.Array | None,
+    stream: jax.Array | None,
     method: str,
     options: Options,
     placement: Placement | None,
@@ -177,7 +183,7 @@ def _verify_part(
     drafts = jnp.where(is_draft, drafts.astype(jnp.int32), -1)
 
     ratio_test = None if draft_logits is None else DraftsWithLogits(drafts, draft_logits, method == "block")
-    rows = _describe_rows(meta, positions, request, offset, method, options)
+    rows = _describe_rows(meta, positions, stream, request, offset, method, options)
     runs = cu_num_logits if num_row_shards(by_row) == 1 else jnp.arange(len(logits) + 1)
     per_row = draw_rows(
         placement, logits, own_rows(by_row, rows), runs, meta, drafts, grammar_bitmask, options, ratio_test
@@ -202,20 +208,24 @@ def _verify_part(
 def _describe_rows(
     meta: TPUSupportedSamplingMetadata,
     positions: jax.Array,  # i32[B]
+    stream: jax.Array | None,  # i32[B]
     request: jax.Array,  # i32[R]
     offset: jax.Array,  # i32[R]
     method: str,
     options: Options,
 ) -> Rows:
-    row_meta, first_position = for_each_row((meta, positions), request, options)
+    row_meta, first_position, stream = for_each_row((meta, positions, stream), request, options)
     settings = settings_of(row_meta)
     if method == "coupled":
-        key = noise.row_key(*key_words(settings, jnp.zeros_like(offset), first_position + offset))
+        stream = jnp.zeros_like(offset) if stream is None else stream
+        key = noise.row_key(*key_words(settings, stream, first_position + offset))
     else:
         # The drafter must not share this noise. And `block` looks at positions that it does not reach,
-        # so a later round must not see the same noise there: the round's first position is the stream.
+        # so a later round must not see the same noise there: the round's first position selects it.
         # Without draft logits q is one-hot, and both tests come down to comparing with such a draw.
-        key = noise.private_key(*key_words(settings, first_position, first_position + offset))
+        low, high, first, position = key_words(settings, first_position, first_position + offset)
+        first = first if stream is None else first ^ noise.mix(stream.view(jnp.uint32))
+        key = noise.private_key(low, high, first, position)
     return Rows(request, offset, DrawParams.of(settings, key, options.vocab_size))
 
 
