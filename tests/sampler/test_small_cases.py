@@ -122,3 +122,7 @@ def test_a_seed_gives_its_token_in_any_row_beside_any_requests(implementation):
         alone = tokens([row], [seeded], implementation, position=position)
         crowded = tokens([row] * 8, [*others, GREEDY, seeded, *others[:2]], implementation, position=position)
         assert crowded[5] == alone[0]
+
+
+def test_a_subnormal_logit_counts_as_zero():
+    assert [tokens([[0, 1e-40]], [GREEDY], name) for name in ("xla", "reference")] == [[0], [0]]
