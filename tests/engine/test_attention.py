@@ -46,7 +46,7 @@ def interpreted_kernel(monkeypatch):
     monkeypatch.setattr(
         kernel.MultiPageAsyncCopyDescriptor, "wait", lambda self: LoadedPages(wait(self)[...])
     )
-    monkeypatch.setattr(pltpu, "store", masked_store)
+    monkeypatch.setattr(kernel.pltpu, "store", masked_store)
     checks = {"uninitialized_memory": "nan", "out_of_bounds_reads": "raise", "detect_races": True}
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**checks)):
         yield
