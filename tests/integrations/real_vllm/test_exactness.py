@@ -11,14 +11,15 @@ from tests.integrations.real_vllm.tiny_models import FREQUENT_IDS
 REQUESTS = expected.mixed_requests()
 PROCESSED = {"logprobs_mode": "processed_logprobs"}
 IN_CI = {"none-async-preempting-1", "ngram-sync-preempting-1", "eagle3-async-preempting-2"}
-WARMED_UP = {"eagle3-async-preempting-2", "ngram-sync-roomy-1", "dflash-async-preempting-1"}
+DFLASH_MODES = ["dflash-async-preempting-1", "dflash-async-roomy-2"]
+WARMED_UP = {"eagle3-async-preempting-2", "ngram-sync-roomy-1", *DFLASH_MODES}
 MODES = [
     pytest.param(name, marks=() if name in IN_CI else pytest.mark.exhaustive)
     for mode in itertools.product(
         ("none", "ngram", "eagle3"), ("sync", "async"), ("roomy", "preempting"), "12"
     )
     if not (name := "-".join(mode)).startswith("ngram-async")  # vLLM refuses it
-] + [pytest.param("dflash-async-preempting-1", marks=pytest.mark.exhaustive)]
+] + [pytest.param(name, marks=pytest.mark.exhaustive) for name in DFLASH_MODES]
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,14 @@ def test_without_its_mend_a_speculative_step_with_no_drafts_has_no_logprobs(mode
         engines.run(model, SEEDED[:1], speculative_config=drafters["ngram"], without="mends.logprobs")
 
 
+@pytest.mark.exhaustive
+def test_without_its_mend_the_ngram_drafter_has_no_room_for_a_second_rank(model, drafters):
+    with pytest.raises(IndexError):
+        engines.run(
+            model, SEEDED, speculative_config=drafters["ngram"], data_parallel_size=2, without="mends.ngram"
+        )
+
+
 def test_without_its_mend_allowed_token_ids_stop_the_engine(model):
     with pytest.raises(TypeError, match="dtype"):
         engines.run(model, SEEDED[:1], without="mends.input_batch")

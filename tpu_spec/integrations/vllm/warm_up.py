@@ -1,5 +1,6 @@
 """Compiles the plug-in's programs during vLLM's warm-up, in place of the samplers that they replace."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from tpu_inference.runner.compilation_manager import CompilationManager
+from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.utils import to_jax_dtype
 
 from tpu_spec.integrations.vllm.hooks import around, switch_off
@@ -18,6 +20,7 @@ def install() -> None:
     for replaced in ("sampling", "rejection_sampler", "process_and_extend_logits", "structured_decoding"):
         switch_off(CompilationManager, f"_precompile_{replaced}")
     around(CompilationManager, "_precompile_compute_logits", _warm_up)
+    around(DFlashProposer, "propose", _with_warmed_up_states)
 
 
 def _warm_up(precompile_logits: Callable[..., None], manager: Any) -> None:
@@ -37,6 +40,13 @@ def _warm_up(precompile_logits: Callable[..., None], manager: Any) -> None:
         drafts = jnp.zeros(len(logits), jnp.int32, device=sampler.axes.by_rank)
         for num_reqs in request_counts:
             sampler.verify(logits, drafts, np.zeros(num_reqs * num_ranks, np.int32), {}, processes=processes)
+
+
+def _with_warmed_up_states(propose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """vLLM warms DFlash up with states in the model's dtype, but a step always gives it bfloat16."""
+    arguments = inspect.signature(propose).bind(*args, **kwargs).arguments
+    states, *rest = arguments["target_hidden_states"]
+    return propose(**arguments | {"target_hidden_states": (states.astype(jnp.bfloat16), *rest)})
 
 
 def _buckets(runner: Any) -> dict[int, list[int]]:
