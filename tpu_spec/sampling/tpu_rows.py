@@ -53,6 +53,9 @@ def draw_rows(
         **{name: getattr(settings, name) for name in Adjustments._fields[:-1]},
         earlier_drafts=tuple(jnp.where(is_earlier, drafts, -1).T),
     )
+    # A row whose history overflowed is left open, but its block still walks as far as its count says.
+    num_listed = jnp.minimum(settings.num_distinct_outputs, tables_of(meta).output_ids.shape[1])
+    adjustments = adjustments._replace(num_distinct_outputs=num_listed)
     lists: Lists | None = Lists(*(getattr(tables_of(meta), name) for name in Lists._fields))
     if options.is_ragged or (num_drafts and not is_by_position):
         lists = _lists_of_rows(lists, rows, adjustments, options)
