@@ -77,13 +77,18 @@ def random_batch(rng, logits, method, *, is_usual):
         }
         if not is_usual:
             extras["logit_bias"] |= {token: rng.normal(0, 2) for token in ids(rng.choice([8, 150]))}
-            extras["bad_words_token_ids"] = [[ranked[0]]] if rng.random() < 0.2 else None
         has_masks = rng.random() < 0.5
         if is_usual and (has_masks or method == "block"):
             del extras["logprobs"]
         if has_masks:
             extras |= {"allowed_token_ids": ids(3000 if is_usual else rng.choice([1, 3000]))}
             extras |= {"min_tokens": len(outputs[-1]) + rng.integers(4), "stop_token_ids": ranked[:30]}
+            # The longer words end at drafted positions, since drafts are among the best tokens.
+            extras["bad_words_token_ids"] = [
+                [ranked[2]],
+                *rng.choice(ranked[:6], (12, 2)),
+                *rng.choice(ranked[:4], (8, 3)),
+            ]
         fields = harness.random_filters(rng, VOCAB)
         if is_usual:
             fields |= USUAL_FILTERS[rng.integers(len(USUAL_FILTERS))]
@@ -113,10 +118,11 @@ def compare(rng, method, *, is_usual):
     arguments = (logits, drafts.astype(np.int32), drafter, meta, grammar, method)
     expected, (*actual, is_open) = jax.device_get((draw(*arguments, False), draw(*arguments, True)))
 
-    is_checked = ~is_open
+    leads_on = drafts >= 0  # the rows after a missing draft stand for no position
     if method == "rejection":  # the kernel passes over the rows after a draft that fell
-        stands = np.cumprod(expected[0].reshape(REQUESTS, -1)[:, :-1] == drafts, axis=1)
-        is_checked &= np.pad(stands, ((0, 0), (1, 0)), constant_values=1).reshape(-1) > 0
+        leads_on &= expected[0].reshape(REQUESTS, -1)[:, :-1] == drafts
+    is_reached = np.pad(np.cumprod(leads_on, axis=1), ((0, 0), (1, 0)), constant_values=1).reshape(-1) > 0
+    is_checked = ~is_open & is_reached
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if ours.dtype == np.int32:
             np.testing.assert_array_equal(ours[is_checked], theirs[is_checked])

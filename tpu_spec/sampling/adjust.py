@@ -58,7 +58,7 @@ def adjust_columns(
     )
     logits = _when(
         jnp.any(settings.num_bad_word_tokens),
-        lambda x: _edit(x, settings.num_bad_word_tokens, _completing_bad_words(tables) - first_id, _banned),
+        lambda x: _edit(x, settings.num_bad_word_tokens, completing_bad_words(tables) - first_id, _banned),
         logits,
     )
     logits = _edit(logits, settings.num_biases, tables.bias_ids - first_id, _biased, tables.bias_values)
@@ -154,7 +154,7 @@ def _biased(logit: jax.Array, bias: jax.Array) -> jax.Array:
     return jnp.where(bias == -jnp.inf, _banned(logit), logit + bias)
 
 
-def _completing_bad_words(tables: Tables) -> jax.Array:  # i32[R, N]
+def completing_bad_words(tables: Tables) -> jax.Array:  # i32[R, N]
     """Returns the last token of each word whose other tokens end the output, and -1 elsewhere."""
     tokens, places = tables.bad_words % MAX_VOCAB_SIZE, tables.bad_words >> WORD_PLACE_SHIFT
     seen = jnp.take_along_axis(tables.recent_outputs, jnp.maximum(places - 2, 0), axis=1) - 1

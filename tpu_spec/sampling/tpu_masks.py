@@ -1,20 +1,26 @@
-"""Folds the grammar, `allowed_token_ids` and `min_tokens` into one bitmask a row, for the TPU kernel."""
+"""Folds the grammar, `allowed_token_ids`, bad words and `min_tokens` into one bitmask a row, for a TPU."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, stop_token_ids_of
+from tpu_spec.metadata.sampling_metadata import (
+    TPUSupportedSamplingMetadata,
+    settings_of,
+    stop_token_ids_of,
+    tables_of,
+)
 from tpu_spec.noise import LANES, SPAN
 from tpu_spec.sampling import adjust
-from tpu_spec.sampling.described_rows import Options, Rows, for_each_row
+from tpu_spec.sampling.described_rows import Options, Rows, for_each_row, history_of_rows
 
 
 def is_masked(
     row_meta: TPUSupportedSamplingMetadata, rows: Rows, grammar_bitmask: jax.Array | None
 ) -> jax.Array:  # bool[R]
     settings = settings_of(row_meta)
-    by_request = (settings.has_allowed_ids > 0) | (settings.min_tokens_left > rows.offset)
+    has_lists = (settings.has_allowed_ids > 0) | (settings.num_bad_word_tokens > 0)
+    by_request = has_lists | (settings.min_tokens_left > rows.offset)
     if grammar_bitmask is None:
         return by_request
     return by_request | jnp.any(~grammar_bitmask != 0, axis=-1).reshape(-1)
@@ -23,6 +29,7 @@ def is_masked(
 def banned_bits(
     meta: TPUSupportedSamplingMetadata,
     rows: Rows,
+    draft_token_ids: jax.Array,  # i32[B, K]
     grammar_bitmask: jax.Array | None,
     options: Options,
     *,
@@ -50,12 +57,26 @@ def banned_bits(
             padding = ((0, 0, 0), (0, 0, 0), (0, num_words - allowed.shape[2], 0))
             banned |= ~lax.pad(lax.bitcast_convert_type(allowed, jnp.int32), jnp.int32(0), padding)
         is_early = min_tokens_left > rows.offset.reshape(-1, num_positions).T
-        stop_ids = jnp.where(is_early[:, :, None], stop_ids, -1)
+        banned = _with_bits(banned, jnp.where(is_early[:, :, None], stop_ids, -1))
+        return lax.cond(jnp.any(settings_of(meta).num_bad_word_tokens), ban_bad_words, lambda x: x, banned)
 
-        def add_stop(index: jax.Array, words: jax.Array) -> jax.Array:
-            token_id = lax.dynamic_slice_in_dim(stop_ids, index, 1, axis=2)
-            return jnp.where(jnp.arange(num_words) == token_id >> 5, words | 1 << (token_id & 31), words)
-
-        return lax.fori_loop(0, (stop_ids >= 0).sum(axis=2).max(), add_stop, banned)
+    def ban_bad_words(banned: jax.Array) -> jax.Array:
+        token_ids = adjust.completing_bad_words(tables_of(history_of_rows(meta, rows, draft_token_ids)))
+        return _with_bits(banned, token_ids.reshape(shape[1], num_positions, -1).swapaxes(0, 1))
 
     return lax.cond(is_needed, build, lambda: lax.empty(shape, jnp.int32))
+
+
+def _with_bits(words: jax.Array, token_ids: jax.Array) -> jax.Array:  # i32[P, B, W], i32[P, B, N] or -1
+    """Sets the tokens' bits, one for each row in a pass. A TPU scatters slowly, and rows ban few tokens."""
+
+    def largest_below(limit: jax.Array | int) -> jax.Array:  # i32[P, B, 1]
+        return jnp.where(token_ids < limit, token_ids, -1).max(axis=2, keepdims=True)
+
+    def set_next(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        words, token_id = state
+        is_its_word = jnp.arange(words.shape[2]) == token_id >> 5
+        return jnp.where(is_its_word, words | 1 << (token_id & 31), words), largest_below(token_id)
+
+    initial = (words, largest_below(32 * words.shape[2]))
+    return lax.while_loop(lambda state: jnp.any(state[1] >= 0), set_next, initial)[0]

@@ -62,7 +62,13 @@ def draw_rows(
     is_masked = tpu_masks.is_masked(row_meta, rows, grammar_bitmask)
     num_positions = num_drafts + 1 if is_by_position else 1
     banned = tpu_masks.banned_bits(
-        meta, rows, grammar_bitmask, options, is_needed=is_masked.any(), num_positions=num_positions
+        meta,
+        rows,
+        draft_token_ids,
+        grammar_bitmask,
+        options,
+        is_needed=is_masked.any(),
+        num_positions=num_positions,
     )
     draft = jnp.where(jnp.arange(num_drafts) == rows.offset[:, None], drafts, -1).max(axis=1, initial=-1)
 
@@ -70,7 +76,6 @@ def draw_rows(
     gives_logprobs = ~is_masked & (options.logprobs_mode == "raw" and not is_block)
     is_wanted = (
         (settings.num_logprobs <= jnp.where(gives_logprobs, LANES, -1))
-        & (settings.num_bad_word_tokens == 0)
         & _has_usual_penalties(settings, rows.offset, meta)
         & (~adjustments.are_on() | (lists is not None))
         & (~is_masked | (banned is not None))
