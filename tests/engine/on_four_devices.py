@@ -8,6 +8,7 @@ from tests.engine import tiny
 from tests.engine.plain_dflash import DRAFTERS
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
+from tpu_spec import Engine, SamplingParams
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.loading import load_pretrained
@@ -64,3 +65,20 @@ def test_no_chip_holds_and_no_read_fetches_a_whole_matrix(target, head, monkeypa
     ]
     for array in jax.tree.leaves(spread):
         assert array.ndim == 1 or 2 * np.prod(array.sharding.shard_shape(array.shape)) == array.size
+
+
+def test_the_engine_draws_with_the_tpu_kernel_on_a_mesh(target, head):
+    options = {
+        "draft": head,
+        "method": "block",
+        "max_num_seqs": 4,
+        "min_batch_bucket": 4,
+        "max_model_len": 64,
+    }
+    params = [SamplingParams(seed=seed, max_tokens=12, top_k=20, frequency_penalty=0.5) for seed in range(4)]
+    on_mesh, on_one_device = (
+        Engine.from_pretrained(target, max_prefill_seqs=1, **options, **how).generate([[5, 6, 7]] * 4, params)
+        for how in ({"tensor_parallel_size": 4, "implementation": "pallas"}, {})
+    )
+    assert [len(output.token_ids) for output in on_mesh] == [12] * 4
+    assert [output.token_ids for output in on_mesh] == [output.token_ids for output in on_one_device]

@@ -1,6 +1,9 @@
 """`test_sharded.py` runs these in a process with eight CPU devices."""
 
 import functools
+import json
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -76,15 +79,18 @@ def assert_same(sharded, single):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind", "vocab_axis", "mode"),
+    ("shape", "kind", "vocab_axis", "mode", "implementation"),
     [
-        ((1, 8), AxisType.Auto, "model", "raw"),
-        ((2, 4), AxisType.Explicit, "model", "processed"),
-        ((8, 1), AxisType.Auto, "model", "raw"),
-        ((2, 4), AxisType.Auto, WHOLE_MESH, "raw"),
+        ((1, 8), AxisType.Auto, "model", "raw", None),
+        ((2, 4), AxisType.Explicit, "model", "processed", None),
+        ((8, 1), AxisType.Auto, "model", "raw", None),
+        ((2, 4), AxisType.Auto, WHOLE_MESH, "raw", None),
+        ((1, 8), AxisType.Auto, "model", "raw", "pallas"),
+        pytest.param((2, 4), AxisType.Explicit, "model", "processed", "pallas", marks=pytest.mark.exhaustive),
+        pytest.param((8, 1), AxisType.Auto, "model", "raw", "pallas", marks=pytest.mark.exhaustive),
     ],
 )
-def test_sample(shape, kind, vocab_axis, mode):
+def test_sample(shape, kind, vocab_axis, mode, implementation):
     mesh = make_mesh(shape, kind)
     for seed in range(25):
         rng = np.random.default_rng(seed)
@@ -97,15 +103,27 @@ def test_sample(shape, kind, vocab_axis, mode):
             logprobs_mode=mode,
         )
         assert_same(
-            run(placed(logits, mesh, vocab_axis), mesh=mesh, vocab_axis=vocab_axis),
+            run(
+                placed(logits, mesh, vocab_axis),
+                mesh=mesh,
+                vocab_axis=vocab_axis,
+                implementation=implementation,
+            ),
             run(logits, implementation="reference"),
         )
 
 
 @pytest.mark.parametrize(
-    ("shape", "method", "is_flat"), [((2, 4), "block", False), ((2, 4), "coupled", True)]
+    ("shape", "method", "is_flat", "implementation"),
+    [
+        ((2, 4), "block", False, None),
+        ((2, 4), "coupled", True, None),
+        ((2, 4), "rejection", False, "pallas"),
+        pytest.param((1, 8), "block", False, "pallas", marks=pytest.mark.exhaustive),
+        pytest.param((1, 8), "coupled", True, "pallas", marks=pytest.mark.exhaustive),
+    ],
 )
-def test_verify(shape, method, is_flat):
+def test_verify(shape, method, is_flat, implementation):
     mesh, num_accepted = make_mesh(shape), 0
     for seed in range(15):
         rng = np.random.default_rng(seed)
@@ -126,10 +144,32 @@ def test_verify(shape, method, is_flat):
             stream=np.arange(REQUESTS),
         )
         single = run(logits, draft_logits=drafter, implementation="reference")
-        sharded = run(placed(logits, mesh), draft_logits=placed(drafter, mesh), mesh=mesh, vocab_axis="model")
+        sharded = run(
+            placed(logits, mesh),
+            draft_logits=placed(drafter, mesh),
+            mesh=mesh,
+            vocab_axis="model",
+            implementation=implementation,
+        )
         assert_same(sharded, single)
         num_accepted += int((single.num_sampled > 1).sum())
     assert num_accepted > 30
+
+
+def test_the_kernel_gets_whole_rows_from_one_exchange_of_each_chips_share():
+    mesh, rng = make_mesh((1, 8)), np.random.default_rng(0)
+    run = functools.partial(sample, mesh=mesh, vocab_axis="model", implementation="pallas")
+    arguments = placed(hard_logits(rng, REQUESTS), mesh), requests(rng), np.arange(REQUESTS)
+    text = jax.jit(run).lower(*arguments).compile().as_text()
+    found = re.findall(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute)\(", text)
+    sizes = {
+        name: sum(math.prod(json.loads(shape)) for shape in re.findall(r"\[[\d,]*\]", result))
+        for result, name in found
+    }
+    assert len(found) == 2
+    assert sizes["all-to-all"] == REQUESTS * WIDTH // 8
+    assert sizes["all-gather"] == REQUESTS * (4 + 2 * arguments[1].capacities.max_logprobs)  # the results
+    assert "tpu_custom_call" in lowered_for_tpu(run, *arguments)
 
 
 def test_verify_without_drafts():

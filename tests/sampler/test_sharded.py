@@ -13,9 +13,12 @@ from tpu_spec import sample
 
 
 @pytest.mark.slow
-def test_meshes_of_eight_devices_give_the_single_device_results():
+@pytest.mark.parametrize(
+    "marks", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)]
+)
+def test_meshes_of_eight_devices_give_the_single_device_results(marks):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "tests/sampler/on_eight_devices.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", marks, "tests/sampler/on_eight_devices.py"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -30,8 +33,12 @@ def test_meshes_of_eight_devices_give_the_single_device_results():
             "vocab_axis='tensor'",
         ),
         (
-            {"mesh": jax.sharding.AbstractMesh((4,), ("x",)), "vocab_axis": "x", "implementation": "pallas"},
-            "implementation='pallas' needs whole rows",
+            {
+                "mesh": jax.sharding.AbstractMesh((4,), ("x",)),
+                "vocab_axis": "x",
+                "implementation": "reference",
+            },
+            "implementation='reference' needs whole rows",
         ),
     ],
 )

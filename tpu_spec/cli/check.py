@@ -52,10 +52,12 @@ def run(arguments: argparse.Namespace) -> int:
     for name in names:
         choice.check_implementation(name)
 
-    # With a split vocabulary XLA draws.
     runs: dict[str, tuple[str, Any]] = {name: (name, None) for name in names}
     if len(devices) > 1:
-        runs[f"{len(devices)} chips"] = ("xla", jax_timing.mesh_of(len(devices)))
+        mesh = jax_timing.mesh_of(len(devices))
+        runs[f"{len(devices)} chips"] = ("xla", mesh)  # the default for a split vocabulary
+        if "pallas" in names:
+            runs[f"{len(devices)} x pallas"] = ("pallas", mesh)
 
     print(f"\n{vocab_size} synthetic bfloat16 logits a row. A time includes making them, and dispatch.\n")
     print("Each new shape waits for the compiler.", file=sys.stderr)

@@ -22,7 +22,7 @@ def tensor_parallel_mesh(
     size = parse_integer("tensor_parallel_size", size, low=1)
     if size == 1:
         return None
-    if implementation not in (None, "xla"):
+    if implementation not in (None, "xla", "pallas"):
         raise ValueError(
             f"{implementation=} needs whole rows. With tensor_parallel_size={size}, leave it out."
         )

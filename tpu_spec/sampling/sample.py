@@ -39,7 +39,7 @@ def sample(
         stream: selects independent noise; one int, or one per row.
         logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
         implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
-        mesh: for sharded logits, which are then never gathered. The results are replicated.
+        mesh: for sharded logits, which by default stay where they are. The results are replicated.
         vocab_axis: the axis or axes of `mesh` that split the vocabulary. The others split the batch.
     """
     num_rows = arguments.check_meta(meta)

@@ -42,15 +42,19 @@ class Placement:
         named = (vocab_axis,) if isinstance(vocab_axis, str) else tuple(vocab_axis or ())
         if not set(named) <= set(mesh.axis_names):
             raise ValueError(f"{vocab_axis=} must be among the mesh's axes, {mesh.axis_names}.")
-        vocab_axes = tuple(axis for axis in named if mesh.shape[axis] > 1)
-        if vocab_axes and implementation not in (None, "xla"):
-            raise ValueError(f"{implementation=} needs whole rows. With a vocab_axis, use None or 'xla'.")
         if (context := jax.sharding.get_abstract_mesh()).manual_axes:  # the caller's own `shard_map`
             if set(named) & set(context.manual_axes):
                 raise ValueError(
                     f"{vocab_axis=} is already mapped: pass whole rows, or call outside shard_map with mesh=."
                 )
             mesh = context
+        if implementation == "pallas":  # the chips trade their columns for whole rows, in one all-to-all
+            named = ()
+        vocab_axes = tuple(axis for axis in named if mesh.shape[axis] > 1)
+        if vocab_axes and implementation not in (None, "xla"):
+            raise ValueError(
+                f"{implementation=} needs whole rows. With a vocab_axis, use None, 'xla' or 'pallas'."
+            )
         batch_axes = []
         for axis, size in mesh.shape.items():
             if axis not in (*named, *mesh.manual_axes) and size > 1 and num_rows % size == 0:
