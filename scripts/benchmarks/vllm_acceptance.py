@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 
-def in_midlayer_format(head: Path, folder: Path) -> str:
+def in_midlayer_format(head: Path, model: Path, folder: Path) -> str:
     """tpu-inference's JAX head reads the weight names of the EAGLE authors, and not those of speculators."""
     config = json.loads((head / "config.json").read_text())
     if "transformer_layer_config" not in config:
@@ -23,6 +23,10 @@ def in_midlayer_format(head: Path, folder: Path) -> str:
     layer |= {name: config[name] for name in ("draft_vocab_size", "norm_before_residual")}
     (folder / "config.json").write_text(json.dumps(layer))
     weights = load_file(head / "model.safetensors")
+    if "lm_head.weight" not in weights:  # the head shares rows of the target's output layer
+        target = load_file(model / "model.safetensors")
+        output_layer = target.get("lm_head.weight", target["model.embed_tokens.weight"])
+        weights["lm_head.weight"] = output_layer[weights["t2d"]]
     save_file(
         {k.replace("layers.0.", "midlayer."): v for k, v in weights.items()}, folder / "model.safetensors"
     )
@@ -42,7 +46,7 @@ def main() -> None:
     from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
-        head = in_midlayer_format(args.head, Path(folder))
+        head = in_midlayer_format(args.head, Path(args.model), Path(folder))
         llm = LLM(
             args.model,
             speculative_config={"method": "eagle3", "model": head, "num_speculative_tokens": 3},

@@ -4,6 +4,7 @@ vLLM has no way for one row to fail. So the worker sends the row's `Status`, neg
 token, and the scheduler takes it out again.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ _NO_TOKEN_LEFT = (
 
 
 def install() -> None:
-    around(Scheduler, "_update_request_with_output", _update_request)
+    around(Scheduler, "update_from_output", _update_from_output)
     around(RequestOutputCollector, "put", _put)
 
 
@@ -52,13 +53,28 @@ class _Later(AsyncModelRunnerOutput):
         return self._then(self._output.get_output())
 
 
+def _update_from_output(
+    update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any
+) -> Any:
+    """Only a step with a failure pays for a hook on each request."""
+    if all(token_ids[-1] >= 0 for token_ids in model_runner_output.sampled_token_ids if token_ids):
+        return update(scheduler, scheduler_output, model_runner_output)
+    scheduler._update_request_with_output = functools.partial(
+        _update_request, scheduler._update_request_with_output
+    )
+    try:
+        return update(scheduler, scheduler_output, model_runner_output)
+    finally:
+        del scheduler._update_request_with_output
+
+
 def _update_request(
-    update: Callable[..., Any], scheduler: Any, request: Any, token_ids: list[int], *args: Any, **kwargs: Any
+    update: Callable[..., Any], request: Any, token_ids: list[int], *args: Any, **kwargs: Any
 ) -> tuple[list[int], bool]:
     if token_ids[-1] >= 0:
-        return update(scheduler, request, token_ids, *args, **kwargs)
+        return update(request, token_ids, *args, **kwargs)
     status = Status(-token_ids[-1])
-    kept, has_stopped = update(scheduler, request, token_ids[:-1], *args, **kwargs)
+    kept, has_stopped = update(request, token_ids[:-1], *args, **kwargs)
     if not has_stopped:
         request.status, request.resumable = RequestStatus.FINISHED_ERROR, False
         request.stop_reason = _NO_TOKEN_LEFT if status == Status.NO_TOKEN_LEFT else status.name

@@ -48,10 +48,13 @@ class Sampler:
         )
 
     def begin_step(self, req_ids_dp: ByRank, states: Mapping[str, Any], scheduled: Mapping[str, int]) -> None:
-        """A request whose prompt goes on draws nothing, and has no slot."""
-        self.req_ids_dp = req_ids_dp
+        """A request whose prompt goes on draws nothing, and has no slot. One with a slot is past that."""
+        self.req_ids_dp, drew = req_ids_dp, self.slots.slot_of
         drawing = [
-            req_id for ids in req_ids_dp.values() for req_id in ids if draws(states[req_id], scheduled)
+            req_id
+            for req_ids in req_ids_dp.values()
+            for req_id in req_ids
+            if req_id in drew or draws(states[req_id], scheduled)
         ]
         self.slots.assign(drawing, states)
 

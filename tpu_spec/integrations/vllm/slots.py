@@ -56,14 +56,13 @@ class Slots:
         A request that did not draw in the last step has no token in flight, so the host knows its output.
         """
         self._step += 1
-        drawing = set(req_ids)
-        self.release([req_id for req_id in self.slot_of if req_id not in drawing])
+        self.release(sorted(self.slot_of.keys() - req_ids))
         if min(self._room_until.values(), default=math.inf) < self._step:
             for req_id in [req_id for req_id, step in self._room_until.items() if step < self._step]:
                 self._make_room(states[req_id])
         joining = (states[req_id] for req_id in req_ids if req_id not in self.slot_of)
-        while some := list(itertools.islice(joining, _JOINS_PER_COPY)):
-            self._join(some)
+        while len(self.slot_of) < len(req_ids):
+            self._join(list(itertools.islice(joining, _JOINS_PER_COPY)))
 
     def release(self, req_ids: Iterable[str]) -> None:
         for req_id in req_ids:

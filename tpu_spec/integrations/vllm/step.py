@@ -52,11 +52,9 @@ def _execute_model(execute: Callable[..., Any], runner: Any, scheduler_output: A
         slots, cached = sampler_of(runner).slots, scheduler_output.scheduled_cached_reqs
         slots.finish(scheduler_output.finished_req_ids)
         slots.release(request.req_id for request in scheduler_output.scheduled_new_reqs)
-        slots.release(
-            req_id
-            for req_id, num_outputs in zip(cached.req_ids, cached.num_output_tokens, strict=True)
-            if req_id in cached.resumed_req_ids or num_outputs < len(runner.requests[req_id].output_token_ids)
-        )
+        slots.release(sorted(cached.resumed_req_ids))
+        states, counts = runner.requests, zip(cached.req_ids, cached.num_output_tokens, strict=True)
+        slots.release([req_id for req_id, count in counts if count < len(states[req_id].output_token_ids)])
     return execute(runner, scheduler_output, *args)
 
 
