@@ -116,12 +116,6 @@ class HostBatch:
         if params.bad_words_token_ids:
             self._fill("recent_outputs", row, outputs[::-1][: self.capacities.max_bad_word_length] + 1)
 
-    def copy_row(self, row: int, source: "HostBatch") -> None:
-        """Fills a row from a batch of one request, whose capacities may be smaller."""
-        self.packed[row, : source.packed.shape[1]] = source.packed[0]
-        for name, table in source.tables.items():
-            self._fill(name, row, table[0])
-
     def _add_stop_tokens(self, row: int, stop_token_ids: Sequence[int], eos_token_ids: Sequence[int]) -> None:
         stops = {*parse_token_ids("stop_token_ids", stop_token_ids, self._id_limit).tolist()}
         stops.update(parse_token_ids("eos_token_ids", eos_token_ids, self._id_limit).tolist())

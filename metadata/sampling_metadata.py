@@ -331,10 +331,6 @@ def metadata_shape(num_rows: int, vocab_size: int, capacities: Capacities) -> TP
     return TPUSupportedSamplingMetadata(leaves.pop("packed"), Tables(**leaves), vocab_size, capacities)
 
 
-def from_host(batch: HostBatch, device: Any) -> TPUSupportedSamplingMetadata:
-    return TPUSupportedSamplingMetadata._from_host(batch, device)
-
-
 def with_settings(meta: TPUSupportedSamplingMetadata, **columns: jax.Array) -> TPUSupportedSamplingMetadata:
     """Returns the metadata with the named settings replaced."""
     bits = {name: jax.lax.bitcast_convert_type(values, jnp.int32) for name, values in columns.items()}
