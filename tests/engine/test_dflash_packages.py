@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 def train_with_the_package(drafter, target, texts):
     states = torch.cat(target(texts, output_hidden_states=True).hidden_states[1:], dim=-1)
     optimizer = torch.optim.Adam(drafter.parameters(), 1e-2)
-    for step in range(300):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1500)
+    for step in range(1500):
         anchor = 2 + step % (texts.shape[1] - 6)
         block = texts[:, anchor : anchor + 5]
         hidden = drafter(
@@ -31,6 +32,7 @@ def train_with_the_package(drafter, target, texts):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(target.lm_head(hidden[:, 1:]).mT, block[:, 1:]).backward()
         optimizer.step()
+        schedule.step()
 
 
 def test_a_trained_drafters_drafts_and_steps_equal_the_dflash_packages(tmp_path, target):
@@ -74,7 +76,10 @@ def logits_of_speculators(folder, target, drafts):
     drafter = package.SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
     tokens = torch.tensor([PROMPT + drafts + [0] * config.block_size])
-    states = model(tokens, output_hidden_states=True).hidden_states
+    # In vLLM, which serves this format, the last state has not been through the final norm.
+    unnormed = []
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: unnormed.extend(inputs)):
+        states = [*model(tokens, output_hidden_states=True).hidden_states[:-1], *unnormed]
     aux = torch.cat([states[layer] for layer in config.aux_hidden_state_layer_ids], dim=-1)
     is_anchor = (torch.arange(tokens.shape[1]) == len(PROMPT) - 1)[None]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):

@@ -23,6 +23,8 @@ from tests.integrations.real_vllm.tiny_models import FREQUENT_IDS, TOKENIZER, VO
 SIZES = "--dtype float32 --max-num-seqs 8 --max-num-batched-tokens 64 --block-size 16"
 # tpu-inference's own warm-up misses these.
 RUNNERS_LATE_COMPILES = {"split", "run_compute_logits", "_select_from_array_fn"}
+# It compiles these two for bfloat16, whatever the model's dtype.
+RUNNERS_LATE_COMPILES |= {"_prepare_inputs", "extend_logits_simple"}
 BAD_PARAMETERS = [
     ({"logit_bias": dict.fromkeys(range(1100), 1.0)}, r"logit_bias has 1100.*--additional-config"),
     ({"logit_bias": {VOCAB: 1.0}}, "logit_bias"),
