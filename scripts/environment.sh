@@ -28,7 +28,7 @@ install_torch_xla() {
   fi
   grep -v '^torch==' "$root/constraints.txt" >"$folder/constraints.txt"
   "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$folder/constraints.txt" \
-    --editable "$root" torch_xla torchax transformers pytest pytest-xdist
+    --editable "$root" torch_xla torchax flax transformers pytest pytest-xdist
 }
 
 # ensure_environment FOLDER EXTRAS installs the project there, again whenever its requirements change.

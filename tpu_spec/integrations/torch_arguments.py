@@ -30,7 +30,7 @@ def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return function(**{name: _for_jax(name, value) for name, value in arguments.items()})
     device = first.device
     if not _needs_no_placing(arguments, first, device):
-        arguments = _on_device(arguments, device)
+        arguments = _on_device(function.__name__, arguments, device)
     return torch_devices.runner_for(device)(function, arguments)
 
 
@@ -53,7 +53,7 @@ def _for_jax(name: str, value: Any) -> Any:
     return jax.tree.map(functools.partial(tensors.to_jax, name), value) if holds_tensors(value) else value
 
 
-def _on_device(arguments: dict[str, Any], device: Any) -> dict[str, Any]:
+def _on_device(call_name: str, arguments: dict[str, Any], device: Any) -> dict[str, Any]:
     for name in ("mesh", "vocab_axis"):
         if arguments.get(name) is not None and not tensors.is_torchax(device):
             raise ValueError(f"{name} is for JAX arrays. With torch tensors, pass whole rows of logits.")
@@ -64,7 +64,7 @@ def _on_device(arguments: dict[str, Any], device: Any) -> dict[str, Any]:
         for name, value in arguments.items()
     }
     if "stream" in arguments and not (type(arguments["stream"]) is int and device.type == "cuda"):
-        placed["stream"] = _streams(arguments["stream"], check_meta(arguments["meta"]), device)
+        placed["stream"] = _streams(call_name, arguments["stream"], check_meta(arguments["meta"]), device)
     return placed
 
 
@@ -78,11 +78,14 @@ def _placed(name: str, value: Any, device: Any) -> Any:
     return value
 
 
-def _streams(stream: Any, num_rows: int, device: Any) -> Any:  # i32[B]
+def _streams(call_name: str, stream: Any, num_rows: int, device: Any) -> Any:  # i32[B]
     """A single stream becomes a row of data, so that it is never a constant of the compiled program."""
     if tensors.is_tensor(stream) and stream.device.type != "cpu":
         stream = tensors.to_device("stream", stream, device)
         return stream.expand(num_rows) if stream.ndim == 0 else stream
     if np.ndim(stream) > 0:
         return tensors.to_device("stream", stream, device)
-    return device_cache.shared_copy("stream", np.full(num_rows, parse_word("stream", stream)), device)
+    # If two calls shared a tensor whenever their streams were equal, torch_xla would see another graph.
+    return device_cache.shared_copy(
+        f"{call_name} stream", np.full(num_rows, parse_word("stream", stream)), device
+    )
