@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from tpu_spec.api import sample, verify
 from tpu_spec.integrations.transformers.causal_lm import Output, Pass
+from tpu_spec.metadata.ragged import leading_run
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.proposers import DraftSampler, Proposer, TargetStep
@@ -140,8 +141,7 @@ def _finish(
         drafts, cache = proposer.propose(params, cache, step, sampler)
         is_usable = (drafts.token_ids >= 0) & (drafts.token_ids < output.logits.shape[2])
         is_usable &= jnp.arange(num_drafts)[None] < step.room_for_drafts[:, None]
-        is_usable = jnp.cumsum(~is_usable, axis=1) == 0
-        rows = rows._replace(drafts=jnp.where(is_usable, drafts.token_ids, rows.drafts))
+        rows = rows._replace(drafts=jnp.where(leading_run(is_usable), drafts.token_ids, rows.drafts))
     return result, rows, cache, step.room_for_drafts
 
 

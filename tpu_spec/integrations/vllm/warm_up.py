@@ -1,6 +1,5 @@
 """Compiles the plug-in's programs during vLLM's warm-up, in place of the samplers that they replace."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -42,11 +41,19 @@ def _warm_up(precompile_logits: Callable[..., None], manager: Any) -> None:
             sampler.verify(logits, drafts, np.zeros(num_reqs * num_ranks, np.int32), {}, processes=processes)
 
 
-def _with_warmed_up_states(propose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_warmed_up_states(
+    propose: Callable[..., Any],
+    proposer: Any,
+    kv_caches: Any,
+    input_ids: jax.Array,
+    attn_metadata: Any,
+    last_token_indices: jax.Array,
+    target_hidden_states: tuple[jax.Array, ...],
+) -> Any:
     """vLLM warms DFlash up with states in the model's dtype, but a step always gives it bfloat16."""
-    arguments = inspect.signature(propose).bind(*args, **kwargs).arguments
-    states, *rest = arguments["target_hidden_states"]
-    return propose(**arguments | {"target_hidden_states": (states.astype(jnp.bfloat16), *rest)})
+    states, *rest = target_hidden_states
+    as_in_a_step = (states.astype(jnp.bfloat16), *rest)
+    return propose(proposer, kv_caches, input_ids, attn_metadata, last_token_indices, as_in_a_step)
 
 
 def _buckets(runner: Any) -> dict[int, list[int]]:
