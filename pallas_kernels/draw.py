@@ -126,9 +126,9 @@ def draw_with_extras(
         name="tpu_spec_draw",
     )(*offsets, arrays, table, in_hbm)
     scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
-    token_ids, is_open, passes, sampled, rank = scalars[:, :5].T
+    token_ids, is_fallback, passes, sampled, rank = scalars[:, :5].T
     logprobs = RowLogprobs(sampled, rank.astype(jnp.int32), top_ids.astype(jnp.int32), top_logprobs)
-    return Results(token_ids.astype(jnp.int32), is_open > 0, passes > 0, logprobs)
+    return Results(token_ids.astype(jnp.int32), is_fallback > 0, passes > 0, logprobs)
 
 
 def _in_whole_tiles(array: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 A row with top-k or top-p tries the shortlist first, and falls back on passes over the whole row. Bias,
 penalties, logprobs and ratio tests work on the shortlist alone. Where that proves too little the row is
-reported as open, for the caller to finish by other means. A row without them is never open.
+a fallback row, for the caller to finish by other means. A row without them never is.
 """
 
 from typing import Any, NamedTuple, Self
@@ -37,7 +37,7 @@ class Work(NamedTuple):
     """What each row asks for. The kernel has no code for a field that is None."""
 
     params: DrawParams
-    is_wanted: jax.Array  # i32: 0 leaves the row open
+    is_wanted: jax.Array  # i32: 0 makes it a fallback row
     num_logprobs: jax.Array | None = None  # i32: -1 for none, and at most 128
     adjustments: Adjustments | None = None  # goes with the requests' lists
     is_masked: jax.Array | None = None  # i32: goes with the banned bits, and never with logprobs
@@ -46,7 +46,7 @@ class Work(NamedTuple):
 
 class Results(NamedTuple):
     token_ids: jax.Array  # a token, or minus a status; 0 after a draft that `rejection` refused
-    is_open: jax.Array  # the other fields mean nothing
+    is_fallback: jax.Array  # the other fields mean nothing
     passes: jax.Array  # for `block`: the drafts before this row stand
     logprobs: RowLogprobs
 
@@ -150,17 +150,17 @@ def draw_block(
         )
 
     token_id = jnp.where(is_wanted, block.if_any(is_left, from_whole_row, result.token_id), 0.0)
-    is_open = (work.is_wanted == 0) | (needs_list & (token_id < 0))
+    is_fallback = (work.is_wanted == 0) | (needs_list & (token_id < 0))
     logprobs, passes = RowLogprobs.empty(), no_row
     if work.num_logprobs is not None:
         num_logprobs = jnp.where(has_logprobs & (token_id >= 0), work.num_logprobs, -1)
         logprobs = block.if_any(
             num_logprobs >= 0, lambda: list_logprobs.compute(row, raw, token_id, num_logprobs), logprobs
         )
-        is_open |= (num_logprobs >= 0) & (logprobs.rank == 0)
+        is_fallback |= (num_logprobs >= 0) & (logprobs.rank == 0)
     if work.draft is not None:
         scratch.weight[...] = result.next_weight
     if is_block:
         uniform, mass = noise.row_uniform((params.key_left, params.key_right)), result.residual_mass
         passes = (weight != NO_WEIGHT) & ((weight == 1) | (uniform * (mass + (1 - weight)) < mass))
-    return Results(token_id, ones_where(is_open), ones_where(passes), logprobs)
+    return Results(token_id, ones_where(is_fallback), ones_where(passes), logprobs)

@@ -13,7 +13,7 @@ from tpu_spec.pallas_kernels.shortlist import Shortlist
 
 
 class RowLogprobs(NamedTuple):
-    """The fields of `sampling.logprobs.Logprobs`. The last two have one entry in each lane."""
+    """The fields of `results.Logprobs`. The last two have one entry in each lane."""
 
     sampled: jax.Array
     rank: jax.Array

@@ -1,4 +1,4 @@
-"""The ratio tests of `verification.ratio_tests`, for rows whose kept set lies in the shortlist.
+"""The ratio tests of `reference.verified_tokens`, for rows whose kept set lies in the shortlist.
 
 The residual max(w p - q, 0) is zero outside the kept set, so q is needed only there and at the draft.
 """

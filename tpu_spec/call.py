@@ -1,4 +1,4 @@
-"""One description of a call, for the back ends that take all of it. `sample` is `verify` with no drafts."""
+"""One description of a call, which every back end takes. `sample` is `verify` with no drafts."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -40,4 +40,5 @@ class Options:
     max_chunk_bytes: int = DEFAULT_CHUNK_BYTES
     method: str | None = None  # None for `sample`
     gives_logits: bool = False  # for `processed_logits`
+    is_draft: bool = False  # a `sample` that wants no logprobs, and has no grammar
     keeps_logits: bool = False  # for a draft: also give the logits that it was drawn from

@@ -1,6 +1,6 @@
 """What `sample` and `verify` return. Callers unpack these, so they gain no fields."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,11 @@ class Logprobs(NamedTuple):
             top_logprobs=jnp.full((*shape, width), -jnp.inf, jnp.float32),
         )
 
+    def only_where(self, is_wanted: jax.Array) -> Self:  # bool[...]
+        """Empties the other entries."""
+        masks = type(self)(is_wanted, is_wanted, is_wanted[..., None], is_wanted[..., None])
+        return jax.tree.map(jnp.where, masks, self, self.empty(is_wanted.shape, self.top_logprobs.shape[-1]))
+
 
 class SampleOutput(NamedTuple):
     token_ids: jax.Array  # i32[B]; -1 where the row failed
@@ -48,3 +53,11 @@ class VerifyOutput(NamedTuple):
         slots, zeros = (*shape, num_drafts + 1), jnp.zeros(shape, jnp.int32)
         logprobs = Logprobs.empty(slots, meta.capacities.max_logprobs)
         return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros)
+
+
+class Answer(NamedTuple):
+    """What a back end returns. Callers never see it."""
+
+    output: Any  # a `SampleOutput` or a `VerifyOutput`
+    num_fallbacks: Any  # i32[B]: each request's rows that a shortlist or a summary could not decide
+    kept_logits: Any = None  # f32[B, V], for `Options.keeps_logits`

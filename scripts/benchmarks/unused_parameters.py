@@ -1,4 +1,4 @@
-"""Times `sample` on a batch without penalties, masks, bias or logprobs, against the bare draw."""
+"""Times `sample` on a batch without penalties, masks, bias or logprobs, against XLA's bare draw."""
 
 import argparse
 import statistics
@@ -8,21 +8,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, noise, sample
-from tpu_spec.backends import choice
-from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampling.rows import key_words
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
+from tpu_spec.backends.batch import Batch
+from tpu_spec.backends.xla.draw import draw
+from tpu_spec.call import Call, Options
 
 CALLS = 10
 
 
-def in_a_loop(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def in_a_loop(call: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Calls it as a decode loop would, so that the time holds no dispatch and each call needs the last."""
 
     def run(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
         return jax.lax.fori_loop(
-            0, CALLS, lambda _, positions: positions + draw(logits, meta, positions), positions
+            0, CALLS, lambda _, positions: positions + call(logits, meta, positions), positions
         )
 
     return jax.jit(run)
@@ -30,14 +29,13 @@ def in_a_loop(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 @in_a_loop
 def with_everything(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
-    return sample(logits, meta, positions).token_ids
+    return sample(logits, meta, positions, implementation="xla").token_ids
 
 
 @in_a_loop
 def bare(logits: jax.Array, meta: TPUSupportedSamplingMetadata, positions: jax.Array) -> jax.Array:
-    settings, vocab_size = settings_of(meta), logits.shape[1]
-    key = noise.row_key(*key_words(settings, jnp.zeros_like(positions), positions))
-    return choice.resolve(None)(logits, DrawParams.of(settings, key, vocab_size), vocab_size)
+    rows = Batch.of(Call(logits, meta, positions), Options(vocab_size=logits.shape[1])).rows
+    return draw(logits, rows.params, logits.shape[1])
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ ODD = {"vocab_size": 301, "intermediate_size": 50}
 )
 def test_sizes_that_do_not_divide_give_the_same_logits(tmp_path, chips, overrides):
     expected = chunked_logits(tiny.write_model(tmp_path, **overrides))
-    actual = chunked_logits(tmp_path, mesh=tensor_parallel_mesh(chips, None))
+    actual = chunked_logits(tmp_path, mesh=tensor_parallel_mesh(chips))
     np.testing.assert_allclose(actual[..., : expected.shape[-1]], expected, atol=1e-4)
 
 
@@ -41,7 +41,7 @@ def test_each_kind_of_draft_gives_the_same_drafts(tmp_path, target, kind):
     else:
         model, draft = target, tiny.write_model(tmp_path, 1, vocab_size=299)
     expected = propose_once(model, draft)
-    drafts, logits = propose_once(model, draft, mesh=tensor_parallel_mesh(3, None))
+    drafts, logits = propose_once(model, draft, mesh=tensor_parallel_mesh(3))
     assert drafts == expected[0]
     np.testing.assert_allclose(logits, expected[1], atol=1e-4)
 
@@ -55,7 +55,7 @@ def test_no_chip_holds_and_no_read_fetches_a_whole_matrix(target, head, monkeypa
         return part
 
     monkeypatch.setattr(Tensors, "read", spy)
-    model, proposer, *_ = load_pretrained(target, head, None, "bfloat16", mesh=tensor_parallel_mesh(2, None))
+    model, proposer, *_ = load_pretrained(target, head, None, "bfloat16", mesh=tensor_parallel_mesh(2))
     assert {name for name, share in shares.items() if share > 0.5} == {"fc.weight"}
     spread = [
         model.params,

@@ -42,7 +42,6 @@ def test_models_and_drafts_on_a_mesh_give_one_devices_logits():
     [
         ({"tensor_parallel_size": 0}, "tensor_parallel_size"),
         ({"tensor_parallel_size": 4096}, "more than the number of devices"),
-        ({"tensor_parallel_size": 2, "implementation": "reference"}, "needs whole rows"),
     ],
 )
 def test_a_size_that_cannot_work_is_refused_before_the_model_is_looked_for(options, named):

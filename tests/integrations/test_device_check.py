@@ -1,102 +1,100 @@
 """`tpu-spec check`, and the probe of a kernel that is picked automatically."""
 
 import argparse
-import functools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_spec.backends import choice, probe, reference
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
+from tpu_spec.backends import choice, probe, xla
 from tpu_spec.cli import check
-from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.metadata.sampling_metadata import with_settings
-from tpu_spec.results import Logprobs
-from tpu_spec.sampling import xla
 
 pytestmark = pytest.mark.slow
 VOCAB = 1200
 
 
-def ignores_top_p(logits, params, vocab_size):
-    return xla.draw(logits, params._replace(top_p=jnp.ones_like(params.top_p)), vocab_size)
+def ignoring(**settings):
+    def run(call, options):
+        off = {name: jnp.full(call.num_requests, value) for name, value in settings.items()}
+        return xla.BACKEND.run(call._replace(meta=with_settings(call.meta, **off)), options)
+
+    return run
 
 
-def leaves_every_row_to_the_draw(logits, rows, meta, *others, interpret):
-    no_logprobs = Logprobs.empty(rows.request.shape, meta.capacities.max_logprobs)
-    return jnp.zeros_like(rows.request), no_logprobs, rows.request >= 0
-
-
-def does_not_compile(logits, params, vocab_size):
+def does_not_compile(*arguments):
     raise NotImplementedError("Mosaic failed\nto compile")
 
 
-def trace_automatic_choice():
-    params = DrawParams(*[np.zeros(8, dtype) for dtype in ("f4", "f4", "f4", "i4", "u4", "u4")])
-    draw = functools.partial(choice.resolve(None), vocab_size=VOCAB)
+def is_kernel_chosen():
+    meta = TPUSupportedSamplingMetadata.from_params([SamplingParams()], 8, VOCAB)
+    jax.clear_caches()
     with jax.transfer_guard("disallow"):
-        return str(jax.make_jaxpr(jax.jit(draw))(np.zeros((8, VOCAB), jnp.bfloat16), params))
+        program = jax.make_jaxpr(sample)(np.zeros((8, VOCAB), jnp.bfloat16), meta, np.zeros(8, np.int32))
+    return "the_kernel" in str(program)
 
 
 @pytest.fixture
-def on_a_tpu_with(monkeypatch):
-    """Makes a function the TPU's kernel. Returns, for each call to it, whether its logits were real."""
+def install_kernel(monkeypatch):
+    """Makes a function a kernel's `run`. Returns the batch sizes that it has really run on."""
 
-    def install(kernel, platform="tpu"):
-        calls = []
+    def install(run, name="pallas", *, is_on_its_chip=True, **changes):
+        sizes, platform = [], "tpu" if name == "pallas" else "default"
 
-        def marked_kernel(logits, params, vocab_size):
-            calls.append(not isinstance(logits, jax.core.Tracer))
-            return jax.lax.population_count(jnp.int32(0)) + kernel(logits, params, vocab_size)
+        def the_kernel(call, options):
+            jax.debug.callback(lambda: sizes.append(call.num_requests))
+            return run(call, options)
 
-        monkeypatch.setattr(choice, "_compiled_pallas", marked_kernel)
-        monkeypatch.setattr(jax, "default_backend", lambda: platform)
-        return calls
+        backend = choice.BACKENDS[name][platform]
+        marked = dataclasses.replace(backend, run=jax.jit(the_kernel, static_argnums=1), **changes)
+        monkeypatch.setitem(choice.BACKENDS[name], platform, marked)
+        monkeypatch.setattr(choice, "kernel_of_device", lambda: name if is_on_its_chip else None)
+        return sizes
 
-    return install
+    yield install
+    jax.clear_caches()
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("platform", "num_sizes"), [("tpu", 2), ("cpu", 0)])
+@pytest.mark.parametrize(("is_on_its_chip", "tried"), [(True, [8, 16]), (False, [])])
 def test_a_sound_kernel_is_tried_once_from_inside_a_trace_and_only_on_its_chip(
-    on_a_tpu_with, platform, num_sizes
+    install_kernel, is_on_its_chip, tried
 ):
-    calls = on_a_tpu_with(xla.draw, platform)
-    assert all("population_count" in trace_automatic_choice() for _ in range(2))
-    assert sum(calls) == num_sizes
+    sizes = install_kernel(xla.BACKEND.run, is_on_its_chip=is_on_its_chip)
+    assert all(is_kernel_chosen() for _ in range(2))
+    assert sizes == tried
 
 
 @pytest.mark.parametrize(
-    ("kernel", "message"),
-    [(ignores_top_p, "It drew .* in place of"), (does_not_compile, "Mosaic failed to compile")],
+    ("name", "run", "message"),
+    [
+        ("pallas", ignoring(top_p=1.0), "It drew .* in place of"),
+        ("pallas", does_not_compile, "Mosaic failed to compile"),
+        ("triton", ignoring(has_penalties=0), "It drew"),
+    ],
 )
-def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(on_a_tpu_with, kernel, message):
-    on_a_tpu_with(kernel)
-    with pytest.warns(RuntimeWarning, match=f"pallas kernel failed.*'xla'.*{message}") as caught:
-        programs = [trace_automatic_choice() for _ in range(2)]
+def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(install_kernel, name, run, message):
+    install_kernel(run, name)
+    with pytest.warns(RuntimeWarning, match=f"{name} kernel failed.*'xla'.*{message}") as caught:
+        assert not any(is_kernel_chosen() for _ in range(2))
     assert len(caught) == 1
-    assert not any("population_count" in program for program in programs)
+
+
+def test_a_back_end_that_lacks_a_parameter_is_passed_over_or_refused(install_kernel, monkeypatch):
+    fewer = xla.BACKEND.parameters - {"min_p"}
+    install_kernel(xla.BACKEND.run, is_on_its_chip=False, parameters=fewer)
+    assert not is_kernel_chosen()
+    monkeypatch.setitem(choice.BACKENDS["xla"], "default", dataclasses.replace(xla.BACKEND, parameters=fewer))
+    with pytest.raises(ValueError, match="implementation='xla' does not implement min_p"):
+        is_kernel_chosen()
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_every_back_end_passes_the_probe(implementation):
-    dtype = jnp.dtype(jnp.bfloat16)
-    if implementation in choice.WHOLE_CALLS:
-        assert probe.call_passes(implementation, choice.WHOLE_CALLS[implementation], dtype, VOCAB)
-    else:
-        assert probe.draw_passes(implementation, choice.resolve(implementation), dtype, VOCAB)
-
-
-def test_faulty_triton_kernels_are_not_chosen(monkeypatch):
-    def ignores_penalties(call, options):
-        off = with_settings(call.meta, has_penalties=jnp.zeros(call.num_requests, jnp.int32))
-        return reference.run(call._replace(meta=off), options)
-
-    monkeypatch.setattr(choice, "kernel_of_device", lambda: "triton")
-    monkeypatch.setattr("tpu_spec.backends.triton.run", ignores_penalties)
-    with pytest.warns(RuntimeWarning, match="triton kernel failed.*It drew"):
-        assert choice.whole_call(None, jnp.dtype(jnp.bfloat16), VOCAB) is None
+    assert probe.passes(choice.BACKENDS[implementation]["default"], jnp.dtype(jnp.bfloat16), VOCAB, (16,))
 
 
 def run_check(*flags):
@@ -115,8 +113,8 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
     trials = check.device_check.trials
     monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:9])  # one compile
     monkeypatch.setattr("tpu_spec.backends.triton.why_unavailable", lambda: None)
-    monkeypatch.setitem(choice._DRAWS, "pallas", ignores_top_p)
-    monkeypatch.setattr("tpu_spec.sampling.tpu_rows.draw_rows", leaves_every_row_to_the_draw)
+    faulty = dataclasses.replace(xla.BACKEND, run=ignoring(top_p=1.0))
+    monkeypatch.setitem(choice.BACKENDS, "pallas", {"default": faulty})
     monkeypatch.setattr("tpu_spec.triton_kernels.jax_call.call", does_not_compile)
     assert run_check("--implementation=pallas", "--implementation=triton") == 1
     report = capsys.readouterr().out

@@ -135,7 +135,7 @@ def _draft(*, logprobs_mode=None, **arguments):
     return token_ids, np.subtract(kept, best, out=np.zeros_like(kept), where=kept != best)
 
 
-_jitted_draft = jax.jit(draw_draft, static_argnames=("keeps_logits", "implementation", "mesh", "vocab_axis"))
+_jitted_draft = jax.jit(draw_draft, static_argnames=("keeps_logits", "implementation", "mesh"))
 
 
 def assert_same(actual, expected):

@@ -1,9 +1,6 @@
 """`test_sharded.py` runs these in a process with eight CPU devices."""
 
 import functools
-import json
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from scripts.benchmarks import collectives
+from tests.sampler import hard_rows
 from tests.sampler.harness import bitmask, random_request
 from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
@@ -86,6 +85,7 @@ def assert_same(sharded, single):
         ((8, 1), AxisType.Auto, "model", "raw", None),
         ((2, 4), AxisType.Auto, WHOLE_MESH, "raw", None),
         ((1, 8), AxisType.Auto, "model", "raw", "pallas"),
+        ((2, 4), AxisType.Auto, "model", "raw", "reference"),
         pytest.param((2, 4), AxisType.Explicit, "model", "processed", "pallas", marks=pytest.mark.exhaustive),
         pytest.param((8, 1), AxisType.Auto, "model", "raw", "pallas", marks=pytest.mark.exhaustive),
     ],
@@ -156,19 +156,45 @@ def test_verify(shape, method, is_flat, implementation):
     assert num_accepted > 30
 
 
-def test_the_kernel_gets_whole_rows_from_one_exchange_of_each_chips_share():
+def slow_variant(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "mode", "implementation"),
+    [
+        ((1, 8), "sample", "processed", "xla"),
+        ((1, 8), "rejection", "raw", "xla"),
+        slow_variant((2, 4), "block", "processed", "xla"),
+        slow_variant((2, 4), "flat rejection", "raw", "xla"),
+        slow_variant((1, 8), "flat coupled", "raw", "xla"),
+        *(
+            slow_variant(shape, kind, mode, "pallas")
+            for shape in ((1, 8), (2, 4), (8, 1))
+            for kind, mode in (("coupled", "raw"), ("rejection", "processed"), ("block", "raw"))
+        ),
+    ],
+)
+def test_shards_wider_than_a_summary(shape, kind, mode, implementation):
+    """Among the rows are flat ones, ties across chips, and some whose best tokens are all on one chip."""
+    on_mesh = {"mesh": make_mesh(shape), "vocab_axis": "model", "implementation": implementation}
+    for seed in range(12):
+        function, call = hard_rows.random_call(seed, kind, REQUESTS, 4501, is_usual=seed % 3 == 2)
+        run = functools.partial(function, **call, logprobs_mode=mode)
+        hard_rows.assert_same(run(**on_mesh), run(implementation="reference"))
+
+
+@pytest.mark.parametrize(("implementation", "share"), [("xla", 0.03), ("pallas", 0.13)])
+def test_two_collectives_serve_the_rows_that_do_not_fall_back(implementation, share):
+    found = collectives.collectives(make_mesh((1, 8)), implementation)
+    assert len(found["once"]) == 2
+    assert sum(found["once"]) < share * collectives.gathered_bytes((1, 8))
+
+
+def test_a_tpu_runs_its_kernel_on_a_split_vocabulary():
     mesh, rng = make_mesh((1, 8)), np.random.default_rng(0)
-    run = functools.partial(sample, mesh=mesh, vocab_axis="model", implementation="pallas")
+    run = functools.partial(sample, mesh=mesh, vocab_axis="model")
     arguments = placed(hard_logits(rng, REQUESTS), mesh), requests(rng), np.arange(REQUESTS)
-    text = jax.jit(run).lower(*arguments).compile().as_text()
-    found = re.findall(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute)\(", text)
-    sizes = {
-        name: sum(math.prod(json.loads(shape)) for shape in re.findall(r"\[[\d,]*\]", result))
-        for result, name in found
-    }
-    assert len(found) == 2
-    assert sizes["all-to-all"] == REQUESTS * WIDTH // 8
-    assert sizes["all-gather"] == REQUESTS * (4 + 2 * arguments[1].capacities.max_logprobs)  # the results
     assert "tpu_custom_call" in lowered_for_tpu(run, *arguments)
 
 

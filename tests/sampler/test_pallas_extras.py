@@ -1,6 +1,6 @@
 """What the TPU kernel does on its shortlist equals what XLA does on whole rows.
 
-A row that the kernel leaves open is finished by that same XLA code. So these tests call the kernel's own
+A fallback row is finished by that same XLA code. So these tests call the kernel's own
 entry, and also check that it settles the rows that it is meant for.
 """
 
@@ -13,14 +13,11 @@ import numpy as np
 import pytest
 
 from tests.sampler import harness
-from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, noise, verify
-from tpu_spec.backends import probe
-from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, verify
+from tpu_spec.backends import pallas, xla
+from tpu_spec.backends.batch import Batch
+from tpu_spec.call import Call, Options
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampling import rows, tpu_rows
-from tpu_spec.sampling.described_rows import Options, Rows
-from tpu_spec.sampling.rows import key_words
-from tpu_spec.verification.ratio_tests import DraftsWithLogits
 
 pytestmark = pytest.mark.slow
 
@@ -37,18 +34,11 @@ USUAL_FILTERS = [
 
 @functools.partial(jax.jit, static_argnames=("method", "in_kernel"))
 def draw(logits, drafts, draft_logits, meta, grammar, method, in_kernel):
-    request, offset = jnp.divmod(jnp.arange(ROWS), DRAFTS + 1)
-    settings = jax.tree.map(lambda column: column[request], settings_of(meta))
-    described = Rows(
-        request, offset, DrawParams.of(settings, noise.row_key(*key_words(settings, offset, offset)), VOCAB)
-    )
-    test = DraftsWithLogits(drafts, draft_logits, method == "block")
+    call = Call(logits, meta, jnp.zeros(REQUESTS, jnp.int32), grammar, None, drafts, draft_logits)
     # This budget has the drafter's logits transposed in two pieces, which overlap.
-    options = Options(vocab_size=VOCAB, logprobs_mode="raw", implementation="xla", max_chunk_bytes=2_400_000)
-    if in_kernel:
-        return tpu_rows.draw_rows(logits, described, meta, drafts, grammar, options, test, interpret=True)
-    cu_num_logits = jnp.arange(REQUESTS + 1) * (DRAFTS + 1)
-    return rows.draw_rows(logits, described, cu_num_logits, meta, drafts, grammar, options, test)
+    options = Options(vocab_size=VOCAB, max_chunk_bytes=2_400_000, method=method)
+    batch = Batch.of(call, options)
+    return pallas._launch(batch, options, True) if in_kernel else xla.BACKEND.draw_rows(batch, options)
 
 
 def power_law_logits(rng):
@@ -116,19 +106,19 @@ def compare(rng, method, *, is_usual):
         drafter[5, 0, 8], drafter[6, 0, drafts[6, 0]], drafts[7, 1], drafts[8] = np.nan, -np.inf, -1, -1
     logits, drafter = (x.astype(ml_dtypes.bfloat16) for x in (logits, drafter))
     arguments = (logits, drafts.astype(np.int32), drafter, meta, grammar, method)
-    expected, (*actual, is_open) = jax.device_get((draw(*arguments, False), draw(*arguments, True)))
+    (*expected, _), (*actual, is_fallback) = jax.device_get([draw(*arguments, x) for x in (False, True)])
 
     leads_on = drafts >= 0  # the rows after a missing draft stand for no position
     if method == "rejection":  # the kernel passes over the rows after a draft that fell
         leads_on &= expected[0].reshape(REQUESTS, -1)[:, :-1] == drafts
     is_reached = np.pad(np.cumprod(leads_on, axis=1), ((0, 0), (1, 0)), constant_values=1).reshape(-1) > 0
-    is_checked = ~is_open & is_reached
+    is_checked = (is_fallback == 0) & is_reached
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if ours.dtype == np.int32:
             np.testing.assert_array_equal(ours[is_checked], theirs[is_checked])
         else:
             np.testing.assert_allclose(ours[is_checked], theirs[is_checked], atol=2e-5)
-    return ~is_open.reshape(REQUESTS, -1).any(axis=1)
+    return ~is_fallback.reshape(REQUESTS, -1).any(axis=1)
 
 
 @pytest.mark.parametrize("method", ["rejection", pytest.param("block", marks=pytest.mark.exhaustive)])
@@ -154,8 +144,3 @@ def test_flat_rows_get_their_own_requests_extras():
         assert expected.num_sampled.max() > 1
         for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)
-
-
-def test_the_kernel_with_extras_passes_its_probe():
-    trial = functools.partial(tpu_rows.draw_on_trial, interpret=True)
-    assert probe.draw_passes("pallas", trial, jnp.dtype(jnp.bfloat16), VOCAB)

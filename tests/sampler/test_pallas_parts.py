@@ -1,13 +1,15 @@
 """Parts of the TPU kernel that an interpreted draw does not reach, or reaches rarely."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import pytest
 
+from tpu_spec.backends import pallas
+from tpu_spec.call import Options
 from tpu_spec.float_order import largest_float
 from tpu_spec.pallas_kernels.logits import Logits
-from tpu_spec.sampling import tpu_rows
-from tpu_spec.sampling.described_rows import Options
 
 
 @pytest.mark.parametrize("count", [3, 7, 8, 11])
@@ -27,5 +29,5 @@ def test_a_search_in_which_nothing_holds_gives_minus_infinity(num_bits):
 @pytest.mark.parametrize(("dtype", "fits"), [(jnp.bfloat16, True), (jnp.float32, False)])
 def test_a_ratio_test_too_large_for_vmem_is_left_to_xla(dtype, fits):
     logits = jax.ShapeDtypeStruct((8, 4, 262_144), dtype)
-    options = Options(vocab_size=262_144, logprobs_mode="raw", implementation=None)
-    assert tpu_rows.can_test(logits, logits, options) == fits
+    batch = types.SimpleNamespace(logits=logits, draft_logits=logits)
+    assert pallas._fits_vmem(batch, Options(vocab_size=262_144)) == fits

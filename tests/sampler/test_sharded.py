@@ -32,14 +32,6 @@ def test_meshes_of_eight_devices_give_the_single_device_results(marks):
             {"mesh": jax.sharding.AbstractMesh((4,), ("model",)), "vocab_axis": "tensor"},
             "vocab_axis='tensor'",
         ),
-        (
-            {
-                "mesh": jax.sharding.AbstractMesh((4,), ("x",)),
-                "vocab_axis": "x",
-                "implementation": "reference",
-            },
-            "implementation='reference' needs whole rows",
-        ),
     ],
 )
 def test_a_placement_that_cannot_work_is_refused(options, message):

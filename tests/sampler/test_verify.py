@@ -1,13 +1,14 @@
 """What `verify` emits, position by position."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS, GREEDY, NAN, ROWS, VOCAB, emitted, run_verify
 from tpu_spec import SamplingParams, Status, gather_drafts, sample, verify
-from tpu_spec.sampling import chunks
+from tpu_spec.backends import chunks
 
 METHODS = ["coupled", "rejection", "block"]
 
@@ -166,11 +167,14 @@ def test_flat_rows_in_small_chunks_give_the_dense_result(method):
     assert chunks.rows_per_chunk(170_000, VOCAB, meta, DRAFTS + 1) == 8
 
 
-def test_chunks_are_maximal_and_never_split_a_request():
-    cu_num_logits, ends = np.cumsum([0, 3, 2, 1, 5, 0, 0, 4, 1, 1, 1]), [0]
-    while ends[-1] < 10:
-        ends.append(int(chunks.next_chunk_end(cu_num_logits, ends[-1], 6)))
-    assert ends == [0, 3, 6, 9, 10]
+@pytest.mark.parametrize(
+    ("needed", "starts"), [([], []), ([4, 5, 8, 9], [3, 3, 3, 9]), ([0, 7, 12, 17], [0, 6, 12, 12])]
+)
+def test_a_chunk_starts_at_the_request_of_the_first_row_that_is_still_needed(needed, starts):
+    is_needed = np.isin(np.arange(18), needed)
+    found = chunks.map_chunks(lambda start, size: jnp.full(size, start), jnp.full(18, -1), is_needed, 6, 3)
+    assert found[is_needed].tolist() == starts
+    assert (found[~is_needed] == -1).all()
 
 
 def test_drafts_are_gathered_from_a_serving_engines_flat_step():

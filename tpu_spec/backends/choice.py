@@ -1,58 +1,53 @@
-"""Picks the back end.
+"""Chooses the back end. Nothing else does."""
 
-Triton and the reference take a whole call. Pallas and XLA take rows of logits: see `DrawParams`.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+import dataclasses
 
 import jax
-import numpy as np
-from jax import lax
 
-from tpu_spec.backends import probe, reference, triton
+from tpu_spec.backends import pallas, probe, reference, triton, xla
+from tpu_spec.backends.interface import Backend
+from tpu_spec.backends.placement import Placement
 from tpu_spec.call import Call, Options
-from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.pallas_kernels import draw as pallas
-from tpu_spec.sampling import xla
+from tpu_spec.metadata.params import SamplingParams
 
-Draw = Callable[[jax.Array, DrawParams, int], jax.Array]
-# Returns the call's output, and for `keeps_logits` the logits that were drawn from.
-WholeCall = Callable[[Call, Options], tuple[Any, jax.Array | None]]
-
-IMPLEMENTATIONS = ("pallas", "triton", "xla", "reference")
-WHOLE_CALLS: dict[str | None, WholeCall] = {"triton": triton.run, "reference": reference.run}
-
-
-def _by_platform(**draws: Draw) -> Draw:
-    """Chooses when the program is lowered, so that a CPU machine can compile for a TPU."""
-
-    def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
-        branches = {name: lambda *args, fn=fn: fn(*args, vocab_size) for name, fn in draws.items()}
-        return lax.platform_dependent(logits, params, **branches)
-
-    return draw
-
-
-_compiled_pallas = functools.partial(pallas.draw, interpret=False)
-_DRAWS: dict[str, Draw] = {
-    "pallas": _by_platform(tpu=_compiled_pallas, default=functools.partial(pallas.draw, interpret=True)),
-    "xla": xla.draw,
+# By platform, as `lax.platform_dependent` takes them. The platform is settled when the program is lowered,
+# so that a machine with no TPU can compile for one.
+BACKENDS: dict[str, dict[str, Backend]] = {
+    "pallas": {"tpu": pallas.COMPILED, "default": pallas.INTERPRETED},
+    "triton": {"default": triton.BACKEND},
+    "xla": {"default": xla.BACKEND},
+    "reference": {"default": reference.BACKEND},
 }
+IMPLEMENTATIONS = tuple(BACKENDS)
+# `stop` needs text, and the other two need the model.
+_LEFT_TO_THE_ENGINE = {"stop", "n", "prompt_logprobs"}
 
 
-def resolve(implementation: str | None) -> Draw:
-    """Returns the draw of "pallas" or "xla", or for None the faster one that passes its probe."""
-    return _fastest if implementation is None else _DRAWS[implementation]
+def choose(
+    implementation: str | None, call: Call, options: Options, placement: Placement | None
+) -> dict[str, Backend]:
+    """Returns a back end for each platform. For None that is its kernel, where that is fit, and else XLA."""
+    if implementation is not None:
+        return _named(implementation)
+    chosen, kernel = dict(_named("xla")), kernel_of_device()
 
+    def is_fit(backend: Backend, *batch_sizes: int) -> bool:
+        # A machine that only compiles for a TPU cannot try the kernel, and takes it as it is.
+        return not _missing_parameters(backend) and (
+            backend.name != kernel
+            or probe.passes(backend, call.logits.dtype, options.vocab_size, batch_sizes)
+        )
 
-def whole_call(implementation: str | None, dtype: np.dtype, vocab_size: int) -> WholeCall | None:
-    """Returns the back end, if it takes whole calls. For None that is Triton, on a CUDA device."""
-    check_implementation(implementation)
-    if implementation is None and kernel_of_device() == "triton":
-        return triton.run if probe.call_passes("triton", triton.run, dtype, vocab_size) else None
-    return WHOLE_CALLS.get(implementation)
+    # A TPU's kernel may be handed the caller's own buffer for up to 8 rows, and gets a copy for more.
+    if is_fit(on_tpu := BACKENDS["pallas"]["tpu"], 8, 16):
+        chosen["tpu"] = on_tpu
+    # Triton takes whole requests, so these logits would have to travel.
+    is_split = placement and (
+        placement.vocab_axes or (placement.batch_axes and call.cu_num_logits is not None)
+    )
+    if kernel == "triton" and not is_split and is_fit(on_cuda := BACKENDS["triton"]["default"], 16):
+        chosen["cuda"] = on_cuda
+    return chosen
 
 
 def kernel_of_device() -> str | None:
@@ -64,17 +59,22 @@ def kernel_of_device() -> str | None:
 
 
 def check_implementation(implementation: str | None) -> None:
-    """Raises a `ValueError` if the name is unknown, or the back end cannot run on this machine."""
-    if implementation is not None and implementation not in IMPLEMENTATIONS:
+    """Raises a `ValueError` if the name is unknown, or the back end cannot serve on this machine."""
+    if implementation is not None:
+        _named(implementation)
+
+
+def _named(implementation: str) -> dict[str, Backend]:
+    if implementation not in IMPLEMENTATIONS:
         raise ValueError(f"{implementation=} must be None or one of {', '.join(IMPLEMENTATIONS)}.")
     if implementation == "triton" and (reason := triton.why_unavailable()):
         raise ValueError(f"implementation='triton' {reason}. Install tpu-spec[cuda] on a GPU, or use 'xla'.")
+    if missing := _missing_parameters(BACKENDS[implementation]["default"]):
+        raise ValueError(f"{implementation=} does not implement {', '.join(sorted(missing))}.")
+    return BACKENDS[implementation]
 
 
-def _fastest(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:
-    # A machine that only compiles for a TPU cannot try the kernel, and takes it as it is.
-    is_sound = kernel_of_device() != "pallas" or probe.draw_passes(
-        "pallas", _compiled_pallas, logits.dtype, vocab_size
-    )
-    on_tpu = _compiled_pallas if is_sound else xla.draw
-    return _by_platform(tpu=on_tpu, default=xla.draw)(logits, params, vocab_size)
+def _missing_parameters(backend: Backend) -> set[str]:
+    """A compiled program cannot refuse one request, so a back end has every parameter or is not used."""
+    fields = {field.name for field in dataclasses.fields(SamplingParams)}
+    return fields - _LEFT_TO_THE_ENGINE - backend.parameters

@@ -13,12 +13,13 @@ import jax
 import numpy as np
 
 from tpu_spec import noise
+from tpu_spec.backends.interface import Backend
 from tpu_spec.call import Call, Options
 from tpu_spec.metadata import layout
 from tpu_spec.metadata.draw_params import TOP_P_ROUNDING, Status
 from tpu_spec.metadata.layout import Settings, Tables
 from tpu_spec.metadata.sampling_metadata import packed_of, tables_of
-from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
+from tpu_spec.results import Answer, Logprobs, SampleOutput, VerifyOutput
 
 Key = tuple[np.ndarray, np.ndarray]
 
@@ -168,11 +169,23 @@ def logprobs_of(
     return logprobs[ranked == token][0], int(rank), ranked[:count], logprobs[:count]
 
 
-def run(call: Call, options: Options) -> tuple[Any, jax.Array | None]:
+def _run(call: Call, options: Options) -> Answer:
     """`run_on_host`, from inside a JAX program."""
     kept = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), np.float32)
     shapes = _as_called(_empty_output(call), options), kept if options.keeps_logits else None
-    return jax.pure_callback(functools.partial(run_on_host, options=options), shapes, call)
+    output, kept_logits = jax.pure_callback(functools.partial(run_on_host, options=options), shapes, call)
+    return Answer(output, np.zeros(call.num_requests, np.int32), kept_logits)
+
+
+BACKEND = Backend(
+    name="reference",
+    parameters=frozenset(
+        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
+        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
+        | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
+    ),
+    run=_run,
+)
 
 
 def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tpu_spec.backends.interface import Backend
 from tpu_spec.call import Call, Options
-from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
+from tpu_spec.results import Answer, Logprobs, SampleOutput, VerifyOutput
 
 
 def why_unavailable() -> str | None:
@@ -19,8 +20,7 @@ def why_unavailable() -> str | None:
     return jax_call.why_unavailable()
 
 
-def run(call: Call, options: Options) -> tuple[SampleOutput | VerifyOutput, jax.Array | None]:
-    """Returns the call's output, and for `keeps_logits` the logits that were drawn from."""
+def _run(call: Call, options: Options) -> Answer:
     from tpu_spec.triton_kernels import jax_call
 
     def empty() -> SampleOutput | VerifyOutput:
@@ -29,12 +29,22 @@ def run(call: Call, options: Options) -> tuple[SampleOutput | VerifyOutput, jax.
             return SampleOutput(zeros, zeros, Logprobs.empty(zeros.shape, call.meta.capacities.max_logprobs))
         return VerifyOutput.empty(zeros.shape, call.num_drafts, call.meta)
 
-    if call.stream is not None:
-        call = call._replace(stream=jnp.broadcast_to(call.stream, call.num_requests))
     kept = None
     if options.keeps_logits:
         shape: Any = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), jnp.float32)
         as_logits = dataclasses.replace(options, gives_logits=True, logprobs_mode="processed")
         kept = jax_call.call(call, as_logits, shape)
         kept *= jnp.where(call.meta.temperature > 0, call.meta.temperature, 1.0)[:, None]
-    return jax_call.call(call, options, jax.eval_shape(empty)), kept
+    output = jax_call.call(call, options, jax.eval_shape(empty))
+    return Answer(output, jnp.zeros(call.num_requests, jnp.int32), kept)  # its kernels finish every row
+
+
+BACKEND = Backend(
+    name="triton",
+    parameters=frozenset(
+        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
+        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
+        | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
+    ),
+    run=_run,
+)

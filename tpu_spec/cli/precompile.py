@@ -81,7 +81,7 @@ def _load(model: str, options: Mapping[str, Any], **where: Any) -> Any:
 
 def _compile_engines(model: str, options: Mapping[str, Any]) -> None:
     config = _config(options)
-    mesh = tensor_parallel_mesh(options.get("tensor_parallel_size", 1), config.implementation)
+    mesh = tensor_parallel_mesh(options.get("tensor_parallel_size", 1))
     print(f"Loading {model}", file=sys.stderr)
     with compile_cache.using(config.cache_dir):
         target, proposer, *_ = _load(model, options, mesh=mesh)
@@ -102,7 +102,7 @@ def _sampler_programs(vocab_size: int, options: Mapping[str, Any], platform: str
 
 def _check_deployment(arguments: argparse.Namespace, options: Mapping[str, Any]) -> bool:
     chips, config = topology.describe_chips(arguments.topology), _config(options)
-    mesh = tensor_parallel_mesh(options.get("tensor_parallel_size", 1), config.implementation, chips)
+    mesh = tensor_parallel_mesh(options.get("tensor_parallel_size", 1), chips)
     deployment = Deployment(arguments.topology, chips, mesh)
     if arguments.model is None:
         return deployment.check(_sampler_programs(arguments.vocab_size, options, "tpu"))

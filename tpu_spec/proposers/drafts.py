@@ -10,7 +10,6 @@ from jax import lax
 
 from tpu_spec.api import draw_draft
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.models import parallel
 
 State = TypeVar("State")
 
@@ -29,7 +28,7 @@ class DraftSampler:
     num_speculative_tokens: int
     method: str = "coupled"
     implementation: str | None = None
-    mesh: jax.sharding.Mesh | None = None  # each of its chips takes a share of the vocabulary
+    mesh: jax.sharding.Mesh | None = None  # that the logits are on
 
     def no_drafts(self, vocab_size: int) -> Drafts:
         """Returns what `roll_out` does when no request has room for a draft."""
@@ -83,7 +82,6 @@ class DraftSampler:
             keeps_logits=drafts.logits is not None,
             implementation=self.implementation,
             mesh=self.mesh,
-            vocab_axis=parallel.axes_of(self.mesh),
         )
         if drafts.logits is not None:
             drafts = drafts._replace(logits=drafts.logits.at[:, index].set(drawn_from))

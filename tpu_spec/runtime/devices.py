@@ -15,17 +15,11 @@ from tpu_spec.models.parallel import AXIS
 _given_process_id: int | None = None
 
 
-def tensor_parallel_mesh(
-    size: int, implementation: str | None, devices: Sequence[Any] | None = None
-) -> Mesh | None:
+def tensor_parallel_mesh(size: int, devices: Sequence[Any] | None = None) -> Mesh | None:
     """Returns a mesh of this host's first devices, or of all hosts' if it has too few. One needs no mesh."""
     size = parse_integer("tensor_parallel_size", size, low=1)
     if size == 1:
         return None
-    if implementation not in (None, "xla", "pallas"):
-        raise ValueError(
-            f"{implementation=} needs whole rows. With tensor_parallel_size={size}, leave it out."
-        )
     if devices is None:
         devices = jax.local_devices() if size <= jax.local_device_count() else jax.devices()
         if jax.local_device_count() < size < len(devices):

@@ -109,7 +109,7 @@ class Engine:
             "max_model_len": max_model_len,
         }
         config = EngineConfig(**options)  # refuses a bad option before anything is downloaded
-        mesh = tensor_parallel_mesh(tensor_parallel_size, config.implementation)
+        mesh = tensor_parallel_mesh(tensor_parallel_size)
         # The cache is for the rows of the LM head that a draft head shares.
         with compile_cache.using(config.cache_dir), usual_numerics():
             target, proposer, tokenizer, eos_token_ids = load_pretrained(

@@ -32,7 +32,6 @@ def why_unavailable() -> str | None:
 
 def call(call: Call, options: Options, result_shapes: Results) -> Results:
     """Returns a `SampleOutput`, a `VerifyOutput` or processed logits, shaped like `result_shapes`."""
-    call = jax.tree.map(_narrowed, call)
     if triton.knobs.runtime.interpret:
         return _interpreted(call, options, result_shapes)
     scratch = jax.ShapeDtypeStruct(scratch_shape(call, options), jnp.int32)
@@ -44,13 +43,6 @@ def call(call: Call, options: Options, result_shapes: Results) -> Results:
     for launch, kernel in zip(listed, compiler.compile_launches(listed, target), strict=True):
         _add_custom_call(launch, _descriptor(launch, kernel, target), arrays, first_written)
     return jax.tree.unflatten(structure, arrays)[2]
-
-
-def _narrowed(array: Any) -> jax.Array:
-    array = jnp.asarray(array)
-    if array.dtype.itemsize < 8:
-        return array
-    return array.astype(jnp.float32 if array.dtype.kind == "f" else jnp.int32)
 
 
 def _target() -> GPUTarget:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.backends.xla.row_blocks import map_row_blocks
 from tpu_spec.float_order import largest_float
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.sampling.row_blocks import map_row_blocks
 
 
 def as_columns(params: DrawParams) -> DrawParams:
@@ -19,6 +19,12 @@ def best_token(logits: jax.Array) -> tuple[jax.Array, jax.Array]:  # f32[R, V] -
     best = logits.max(axis=1, keepdims=True)
     ids = jnp.where(logits == best, jnp.arange(logits.shape[1]), logits.shape[1])
     return jnp.where(has_nan, jnp.nan, best), ids.min(axis=1, keepdims=True)
+
+
+def value_at(values: jax.Array, columns: jax.Array) -> jax.Array:  # f32[R, n], i32[R] -> f32[R]
+    """A column that does not exist gives -inf."""
+    value = jnp.take_along_axis(values, columns[:, None], axis=1, mode="clip")[:, 0]
+    return jnp.where((columns >= 0) & (columns < values.shape[1]), value, -jnp.inf)
 
 
 def ranked_before(logits: jax.Array, logit: jax.Array, token_id: jax.Array) -> jax.Array:  # bool[R, V]

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.backends.chunks import slice_rows
+
 _CPU_BLOCK_LOGITS = 1 << 15
 _ACCELERATOR_BLOCK_LOGITS = 1 << 21
 _MAX_BLOCK_ROWS = 64
@@ -52,22 +54,3 @@ def _map(fn: Callable[..., jax.Array], block: int, operands: tuple[Any, ...]) ->
         lambda index, out: lax.dynamic_update_slice_in_dim(out, run(index), index * block, axis=0),
         jnp.zeros((num_rows, *shape.shape[1:]), shape.dtype),
     )
-
-
-def slice_rows(array: jax.Array, start: Any, size: int) -> jax.Array:
-    if size == len(array):
-        return array
-    return read_part(array, start, lambda whole, start: lax.dynamic_slice_in_dim(whole, start, size, axis=0))
-
-
-def read_part(array: jax.Array, where: Any, read: Callable[[jax.Array, Any], jax.Array]) -> jax.Array:
-    """Returns `read(array, where)`, a slice or a gather, with no copy of the whole array."""
-    if array.dtype != jnp.bfloat16:
-        return read(array, where)
-
-    def as_integers(array: jax.Array, where: Any) -> jax.Array:
-        # A CPU would widen all of the array to float32 first. The barrier keeps the cast beside the read.
-        array, where = lax.optimization_barrier((array, where))
-        return lax.bitcast_convert_type(read(lax.bitcast_convert_type(array, jnp.uint16), where), array.dtype)
-
-    return lax.platform_dependent(array, where, cpu=as_integers, default=read)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec import noise
+from tpu_spec.backends.xla import filters
+from tpu_spec.backends.xla.row_blocks import map_row_blocks
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.noise import GROUP_SIZE, LANES, SPAN
-from tpu_spec.sampling import kept_set
-from tpu_spec.sampling.row_blocks import map_row_blocks
 
 
 @functools.partial(jax.jit, static_argnames="vocab_size")
@@ -18,11 +18,11 @@ def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:  
     def draw_block(block: jax.Array, columns: DrawParams) -> jax.Array:
         return _draw_block(block[:, :vocab_size].astype(jnp.float32), columns)[:, 0]
 
-    return map_row_blocks(draw_block, logits, kept_set.as_columns(params))
+    return map_row_blocks(draw_block, logits, filters.as_columns(params))
 
 
 def _draw_block(logits: jax.Array, params: DrawParams) -> jax.Array:  # f32[R, V] -> i32[R, 1]
-    best, best_id = kept_set.best_token(logits)
+    best, best_id = filters.best_token(logits)
     is_random = (params.scale > 0) & jnp.isfinite(best)
     draw_random = functools.partial(_draw_random, logits, best, best_id, params, is_random)
     token = lax.cond(is_random.any(), draw_random, lambda: best_id)
@@ -34,7 +34,7 @@ def _draw_random(
     logits: jax.Array, best: jax.Array, best_id: jax.Array, params: DrawParams, is_random: jax.Array
 ) -> jax.Array:
     """Draws, then checks. A winner outside the nucleus rules out itself and all that rank after it."""
-    scores = kept_set.scores_before_top_p(logits, best, params)
+    scores = filters.scores_before_top_p(logits, best, params)
     key = (params.key_left, params.key_right)
 
     def winner(scores: jax.Array) -> jax.Array:
@@ -46,7 +46,7 @@ def _draw_random(
     has_nucleus = is_random & (params.top_p < 1)
 
     def check(token: jax.Array) -> tuple[jax.Array, jax.Array]:
-        before = kept_set.ranked_before(logits, jnp.take_along_axis(logits, token, axis=1), token)
+        before = filters.ranked_before(logits, jnp.take_along_axis(logits, token, axis=1), token)
         masses = jnp.exp(scores)
         mass_before = jnp.where(before, masses, 0.0).sum(axis=1, keepdims=True)
         limit = params.top_p * masses.sum(axis=1, keepdims=True)

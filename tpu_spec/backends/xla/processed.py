@@ -1,55 +1,27 @@
 """`processed_logits`, and its derivative."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec import arguments
+from tpu_spec.backends.xla import adjust, filters
 from tpu_spec.jax_settings import in_32_bits
 from tpu_spec.metadata.draw_params import LARGEST_UNSHIFTED, DrawParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
-from tpu_spec.sampling import adjust, kept_set
-
-
-def processed_logits(
-    logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
-    meta: TPUSupportedSamplingMetadata,
-    *,
-    grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
-) -> jax.Array:  # f32[B, V]
-    """Returns logits whose softmax is the distribution that `sample` draws from.
-
-    They are the logits after bias and penalties, divided by the temperature, and -inf outside the kept
-    set. A greedy row keeps its best token alone, and a row that would fail keeps none. Where the quotient
-    would lose precision, as at a temperature of 1e-7, the row's maximum is subtracted first.
-
-    Under `jax.grad` the kept set is held constant.
-    """
-    num_rows = arguments.check_meta(meta)
-    vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
-    grammar_bitmask = arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size)
-    return _processed_logits(logits, meta, grammar_bitmask, vocab_size)
-
-
-@functools.partial(jax.jit, static_argnames="vocab_size")
-@in_32_bits
-def _processed_logits(
-    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
-) -> jax.Array:
-    return _processed(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
 
 
 @jax.custom_jvp
-def _processed(
-    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None
+def processed_logits(
+    logits: jax.Array,  # f32[B, V]
+    meta: TPUSupportedSamplingMetadata,
+    grammar_bitmask: jax.Array | None,
 ) -> jax.Array:
     return _divided(adjust.adjust_logits(logits, meta, grammar_bitmask), meta)[0]
 
 
-@_processed.defjvp
+@processed_logits.defjvp
 @in_32_bits
 def _differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     """On the kept set each result is linear in its logit, and in the best one if that is subtracted."""
@@ -62,14 +34,14 @@ def _differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
     changes = jnp.where(is_kept, slopes / divisor, 0.0) * tangents[0]
     is_subtracted = ~is_precise & (jnp.arange(logits.shape[1]) == adjusted.argmax(axis=1, keepdims=True))
     changes -= jnp.where(is_subtracted, changes, 0.0).sum(axis=1, keepdims=True)
-    return _processed(*primals), jnp.where(is_kept, changes, 0.0)
+    return processed_logits(*primals), jnp.where(is_kept, changes, 0.0)
 
 
 def _divided(adjusted: jax.Array, meta: TPUSupportedSamplingMetadata) -> tuple[jax.Array, jax.Array]:
     """Returns the processed logits, and for each row whether its maximum could stay in them."""
     no_key = jnp.zeros(len(adjusted), jnp.uint32)
     params = DrawParams.of(settings_of(meta), (no_key, no_key), adjusted.shape[1])
-    scores = kept_set.kept_scores(adjusted, params)
+    scores = filters.kept_scores(adjusted, params)
     scores = jnp.where(adjust.history_overflowed(meta)[:, None], -jnp.inf, scores)
     quotients = adjusted / _divisor(meta)
     is_precise = jnp.abs(quotients.max(axis=1, keepdims=True)) <= LARGEST_UNSHIFTED

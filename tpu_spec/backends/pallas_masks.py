@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.backends.batch import Batch, Rows
+from tpu_spec.backends.xla import adjust
+from tpu_spec.call import Options
 from tpu_spec.metadata.sampling_metadata import (
     TPUSupportedSamplingMetadata,
     settings_of,
@@ -11,8 +14,6 @@ from tpu_spec.metadata.sampling_metadata import (
     tables_of,
 )
 from tpu_spec.noise import LANES, SPAN
-from tpu_spec.sampling import adjust
-from tpu_spec.sampling.described_rows import Options, Rows, for_each_row, history_of_rows
 
 
 def is_masked(
@@ -27,16 +28,14 @@ def is_masked(
 
 
 def banned_bits(
-    meta: TPUSupportedSamplingMetadata,
-    rows: Rows,
-    draft_token_ids: jax.Array,  # i32[B, K]
-    grammar_bitmask: jax.Array | None,
+    batch: Batch,
     options: Options,
     *,
     is_needed: jax.Array,  # bool[]: without it the result holds anything
     num_positions: int,
 ) -> jax.Array | None:  # i32[P, R / P, spans * 128]
     """Returns None if the bits would outgrow their share of the budget for temporaries."""
+    meta, rows, grammar_bitmask = batch.meta, batch.rows, batch.grammar_bitmask
     num_words = -(-options.vocab_size // SPAN) * LANES
     shape = (num_positions, len(rows.request) // num_positions, num_words)
     if 4 * len(rows.request) * num_words > options.max_chunk_bytes // 4:
@@ -49,7 +48,7 @@ def banned_bits(
             settings_of(meta).min_tokens_left,
         )
         if num_positions == 1:
-            per_request = for_each_row(per_request, rows.request, options)
+            per_request = batch.for_each_row(per_request)
         disallowed, stop_ids, min_tokens_left = per_request
         banned = jnp.broadcast_to(disallowed, shape)
         if grammar_bitmask is not None:
@@ -61,7 +60,7 @@ def banned_bits(
         return lax.cond(jnp.any(settings_of(meta).num_bad_word_tokens), ban_bad_words, lambda x: x, banned)
 
     def ban_bad_words(banned: jax.Array) -> jax.Array:
-        token_ids = adjust.completing_bad_words(tables_of(history_of_rows(meta, rows, draft_token_ids)))
+        token_ids = adjust.completing_bad_words(tables_of(batch.history(rows)))
         return _with_bits(banned, token_ids.reshape(shape[1], num_positions, -1).swapaxes(0, 1))
 
     return lax.cond(is_needed, build, lambda: lax.empty(shape, jnp.int32))

@@ -1,1 +1,0 @@
-"""From logits to a token: masks and penalties, the draw on each back end, and logprobs."""

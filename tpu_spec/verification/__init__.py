@@ -1,1 +1,0 @@
-"""Checks drafts against the target, so that the output has the target's distribution."""
