@@ -33,7 +33,8 @@ def sample(
     implementation: str | None = None,
     mesh: jax.sharding.Mesh | None = None,
     vocab_axis: VocabAxis = None,
-) -> SampleOutput:
+    count_fallbacks: bool = False,
+) -> SampleOutput | Any:
     """Draws one token per row. It works bare and inside `jax.jit`.
 
     Args:
@@ -44,8 +45,10 @@ def sample(
         stream: selects independent noise; one int, or one per row.
         logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
         implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
-        mesh: for sharded logits, which by default stay where they are. The results are replicated.
+        mesh: for sharded logits, which are then not gathered. The results are replicated.
         vocab_axis: the axis or axes of `mesh` that split the vocabulary. The others split the batch.
+        count_fallbacks: returns a pair: the usual result, and how many rows of each request took the slow
+            path, i32[B].
     """
     num_rows = arguments.check_meta(meta)
     vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
@@ -58,7 +61,7 @@ def sample(
         arguments.one_or_per_row("stream", stream, num_rows),
     )
     options = Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode)
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis))
+    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), count_fallbacks)
 
 
 def verify(
@@ -78,7 +81,8 @@ def verify(
     mesh: jax.sharding.Mesh | None = None,
     vocab_axis: VocabAxis = None,
     stream: int | jax.Array = 0,
-) -> VerifyOutput:
+    count_fallbacks: bool = False,
+) -> VerifyOutput | Any:
     """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
 
     Args:
@@ -99,6 +103,7 @@ def verify(
         mesh: as for `sample`.
         vocab_axis: as for `sample`.
         stream: as for `sample`. Under "coupled", the tokens are those that `sample` draws with this stream.
+        count_fallbacks: as for `sample`.
     """
     num_reqs = arguments.check_meta(meta)
     arguments.check_choice("method", method, METHODS)
@@ -134,7 +139,7 @@ def verify(
         max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
         method=method,
     )
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis))
+    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), count_fallbacks)
 
 
 def processed_logits(
@@ -175,9 +180,12 @@ def draw_draft(
     return answer.output.token_ids, answer.kept_logits
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _output(call: Call, options: Options, implementation: str | None, placement: Placement | None) -> Any:
-    return _answer(call, options, implementation, placement).output
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _output(
+    call: Call, options: Options, implementation: str | None, placement: Placement | None, counts: bool
+) -> Any:
+    answer = _answer(call, options, implementation, placement)
+    return (answer.output, answer.num_fallbacks) if counts else answer.output
 
 
 def _answer(call: Call, options: Options, implementation: str | None, placement: Placement | None) -> Answer:

@@ -82,3 +82,19 @@ def test_the_engine_draws_with_the_tpu_kernel_on_a_mesh(target, head):
     )
     assert [len(output.token_ids) for output in on_mesh] == [12] * 4
     assert [output.token_ids for output in on_mesh] == [output.token_ids for output in on_one_device]
+
+
+def test_the_engine_counts_its_fallback_rows(target):
+    engine = Engine.from_pretrained(
+        target,
+        tensor_parallel_size=2,
+        max_num_seqs=2,
+        min_batch_bucket=2,
+        max_prefill_seqs=1,
+        max_model_len=64,
+    )
+    engine.generate([[5, 6, 7]], SamplingParams(seed=0, top_k=20, max_tokens=12, ignore_eos=True))
+    assert engine.stats().num_fallback_rows == 0
+    # No summary holds the best 200 tokens.
+    engine.generate([[5, 6, 7]], SamplingParams(seed=0, top_k=200, max_tokens=12, ignore_eos=True))
+    assert engine.stats().num_fallback_rows == 12

@@ -75,6 +75,17 @@ def test_sample_and_advance_give_what_they_give_in_jax(device):
     )
 
 
+def assert_fallbacks_are_counted(device):
+    logits, positions, meta = random_logits(ROWS), np.arange(ROWS), harness.metadata(requests(1))
+    expected = sample(logits, meta, positions, implementation="reference", count_fallbacks=True)
+    counted = sample(tensors.from_numpy(logits, device), meta, positions, count_fallbacks=True)
+    assert_same(counted, expected, device)
+
+
+def test_the_count_of_fallbacks_is_a_tensor_too(device):
+    assert_fallbacks_are_counted(device)
+
+
 def test_flat_rows_are_gathered_and_verified_as_in_jax(device):
     rng = np.random.default_rng(2)
     cu_num_logits = np.cumsum([0, 4, 1, 3, 4, 2, 4, 0, 0])

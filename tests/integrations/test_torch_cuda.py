@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.integrations.test_torch import assert_same
+from tests.integrations.test_torch import assert_fallbacks_are_counted, assert_same
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS
 from tpu_spec import (
@@ -63,6 +63,10 @@ def test_sample_and_processed_logits_give_the_references_results(device):
         expected = sample(logits, on_host, positions, stream=seed, implementation="reference")
         assert_same(sample(tensor, meta, positions, stream=seed), expected, device)
         assert_same(processed_logits(tensor, meta), processed_logits(logits, on_host), device)
+
+
+def test_the_count_of_fallbacks_is_a_tensor_too(device):
+    assert_fallbacks_are_counted(device)
 
 
 @pytest.mark.parametrize(("method", "mode"), [("rejection", "raw"), ("block", "processed")])

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from scripts.benchmarks import collectives
-from tests.sampler import hard_rows
+from tests.sampler import hard_rows, test_fallback_counts
 from tests.sampler.harness import bitmask, random_request
 from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
@@ -189,6 +189,11 @@ def test_two_collectives_serve_the_rows_that_do_not_fall_back(implementation, sh
     found = collectives.collectives(make_mesh((1, 8)), implementation)
     assert len(found["once"]) == 2
     assert sum(found["once"]) < share * collectives.gathered_bytes((1, 8))
+
+
+def test_rows_that_summaries_cannot_decide_are_counted():
+    found = test_fallback_counts.counts(mesh=make_mesh((2, 4)), vocab_axis="model")
+    assert found == test_fallback_counts.WITH_FALLBACKS
 
 
 def test_a_tpu_runs_its_kernel_on_a_split_vocabulary():

@@ -65,7 +65,12 @@ class Report(NamedTuple):
 
     steps: VerifyOutput  # each field with a leading axis of steps; those that did not run emit nothing
     next_drafts: jax.Array  # i32[B, K]
+    num_fallbacks: jax.Array  # i32[]: the rows that took the sampler's slow path
     prompt_logprobs: Logprobs | None = None  # [B, Q], of the token after each one of a prefill's chunk
+
+
+# The number of steps done, the state, the steps' results, and their fallback rows.
+_DecodeCarry = tuple[jax.Array, State, VerifyOutput, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,18 +141,19 @@ class FusedStep:
         is_decoding = rows.is_decoding & (slot_ids < self.config.max_num_seqs)
         state = state._replace(slots=_with_width(rows._replace(is_decoding=is_decoding), k))
 
-        def goes_on(carry: tuple[jax.Array, State, VerifyOutput]) -> jax.Array:
+        def goes_on(carry: _DecodeCarry) -> jax.Array:
             return (carry[0] < num_steps) & carry[1].slots.is_decoding.any()
 
-        def step(carry: tuple[jax.Array, State, VerifyOutput]) -> tuple[jax.Array, State, VerifyOutput]:
-            index, state, results = carry
-            state, result = self._decode_rows(weights, state, block_tables, grammar_bitmask)
-            return index + 1, state, _put(results, index, result)
+        def step(carry: _DecodeCarry) -> _DecodeCarry:
+            index, state, results, total = carry
+            state, result, num_fallbacks = self._decode_rows(weights, state, block_tables, grammar_bitmask)
+            return index + 1, state, _put(results, index, result), total + num_fallbacks
 
         nothing = VerifyOutput.empty((self.config.num_steps, len(slot_ids)), k, rows.requests.meta)
-        _, state, results = lax.while_loop(goes_on, step, (jnp.int32(0), state, nothing))
+        _, state, results, total = lax.while_loop(goes_on, step, (jnp.int32(0), state, nothing, jnp.int32(0)))
         rows = _with_width(state.slots, self.num_drafts)
-        return state._replace(slots=_put(all_slots, slot_ids, rows)), Report(results, rows.drafts.token_ids)
+        report = Report(results, rows.drafts.token_ids, total)
+        return state._replace(slots=_put(all_slots, slot_ids, rows)), report
 
     def prefill_rows(
         self,
@@ -170,7 +176,9 @@ class FusedStep:
         last = output.hidden[jnp.arange(len(starts)), num_tokens - 1]
         no_drafts = Drafts(jnp.zeros((len(starts), 0), jnp.int32))
         is_done = (starts + num_tokens == requests.length) & (num_tokens > 0)
-        result = self._verify(weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done)
+        result, num_fallbacks = self._verify(
+            weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done
+        )
         is_known = is_done & (known_tokens >= 0)
         result = result._replace(
             token_ids=jnp.where(is_known[:, None], known_tokens[:, None], result.token_ids),
@@ -189,11 +197,11 @@ class FusedStep:
             weights, state._replace(target_cache=cache), token_ids, batch, output, result, is_prefill=True
         )
         steps = jax.tree.map(lambda x: x[None], result)
-        return state, Report(steps, state.slots.drafts.token_ids, prompt_logprobs)
+        return state, Report(steps, state.slots.drafts.token_ids, num_fallbacks, prompt_logprobs)
 
     def _decode_rows(
         self, weights: Weights, state: State, block_tables: jax.Array, grammar_bitmask: jax.Array
-    ) -> tuple[State, VerifyOutput]:
+    ) -> tuple[State, VerifyOutput, jax.Array]:
         """One step. A draft with an infinite embedding can spoil the positions before it, since attention
         multiplies it by 0. Such a step emits nothing, and is redone with one more draft withheld from the
         target. The drafts are still verified, so the result is that of a strictly causal model.
@@ -214,7 +222,8 @@ class FusedStep:
         is_spoiled = (num_read > 1) & ~jnp.isfinite(output.hidden[:, 0]).all(axis=1)
         hidden = jnp.where(is_withheld, jnp.nan, output.hidden)
         output = jax.tree.map(lambda x: jnp.where(is_withheld, 0, x), output)  # or a head would be spoiled
-        result = self._verify(weights, hidden, drafts, requests, grammar_bitmask, is_decoding & ~is_spoiled)
+        emits = is_decoding & ~is_spoiled
+        result, num_fallbacks = self._verify(weights, hidden, drafts, requests, grammar_bitmask, emits)
         state = self._finish(
             weights, state._replace(target_cache=cache), token_ids, batch, output, result, is_prefill=False
         )
@@ -223,7 +232,7 @@ class FusedStep:
             drafts=jax.tree.map(lambda *both: _where_rows(is_spoiled, *both), drafts, state.slots.drafts),
             num_withheld=jnp.where(is_spoiled, num_withheld + 1, 0),
         )
-        return state._replace(slots=slots), result
+        return state._replace(slots=slots), result, num_fallbacks
 
     def _logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:  # [N, H] -> [N, >=V]
         """Padding is masked and not cut off, which would move logits between the chips of a mesh."""
@@ -238,10 +247,10 @@ class FusedStep:
         requests: Request,
         grammar_bitmask: jax.Array | None,
         emits: jax.Array,  # bool[B]
-    ) -> VerifyOutput:
+    ) -> tuple[VerifyOutput, jax.Array]:  # and the number of fallback rows
         num_reqs, width = hidden.shape[:2]
         logits = self.target.logits(weights.target, hidden.reshape(num_reqs * width, -1))
-        return verify(
+        counted: Any = verify(
             logits.reshape(num_reqs, width, -1),
             drafts.token_ids,
             requests.meta,
@@ -254,7 +263,9 @@ class FusedStep:
             in_prefill=~emits,
             mesh=self.target.mesh,
             vocab_axis=parallel.axes_of(self.target.mesh),
+            count_fallbacks=True,
         )
+        return counted[0], counted[1].sum()
 
     def _finish(
         self,

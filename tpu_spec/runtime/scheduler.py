@@ -314,6 +314,7 @@ class Scheduler:
             if on_device.prompt_logprobs and not any(row.scored for row in rows):
                 on_device = on_device._replace(prompt_logprobs=None)
             report = jax.device_get(on_device)
+            self._stats.num_fallback_rows += int(report.num_fallbacks)
             if choice:
                 self._stats.num_steps_by_k[choice.k] += int(report.steps.num_sampled.any(axis=1).sum())
                 if self._auto_k:

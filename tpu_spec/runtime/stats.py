@@ -25,6 +25,7 @@ class EngineStats:
     drafted_by_position: list[int]
     accepted_by_position: list[int]
     num_steps_by_k: dict[int, int] = dataclasses.field(default_factory=dict)  # each for a whole batch
+    num_fallback_rows: int = 0  # rows of the target's logits that took the sampler's slow path
     num_compiles: int = 0  # programs that a request had to wait for, because `precompile` was not called
 
     @property
