@@ -154,7 +154,7 @@ def test_the_eagle3_step_fits_one_v6e_at_8b(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_eagle3_step_on_four_v5e_gathers_neither_weights_nor_the_targets_logits(tmp_path):
+def test_the_eagle3_step_on_four_v5e_gathers_neither_weights_nor_logits(tmp_path):
     mesh = tensor_parallel_mesh(4, chips_named("v5e"))
     folders = write_8b_and_its_head(tmp_path, num_layers=2)
     target, head, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")

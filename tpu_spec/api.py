@@ -170,13 +170,13 @@ def draw_draft(
     *,
     keeps_logits: bool = False,
     implementation: str | None = None,
-    mesh: jax.sharding.Mesh | None = None,  # every chip draws every row
+    mesh: jax.sharding.Mesh | None = None,  # its chips share out the rows
 ) -> tuple[jax.Array, jax.Array | None]:  # i32[B], -1 where the row failed; f32[B, V]
     """Draws `sample`'s tokens, with no logprobs. `keeps_logits` also gives `verify` its `draft_logits`."""
     meta = with_settings(meta, num_logprobs=jnp.full(len(logits), -1, jnp.int32))
     options = Options(vocab_size=logits.shape[1], is_draft=True, keeps_logits=keeps_logits)
     call = Call(logits, meta, positions, stream=stream)
-    answer = _answer(call, options, implementation, None if mesh is None else Placement(mesh))
+    answer = _answer(call, options, implementation, Placement.of(call, mesh, None))
     return answer.output.token_ids, answer.kept_logits
 
 

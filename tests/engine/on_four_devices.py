@@ -1,5 +1,8 @@
 """test_parallel.py runs this in a process with four CPU devices."""
 
+import json
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -10,8 +13,11 @@ from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import tensor_parallel_mesh
+from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.loading import load_pretrained
+from tpu_spec.runtime.programs import Programs
 
 ODD = {"vocab_size": 301, "intermediate_size": 50}
 
@@ -98,3 +104,20 @@ def test_the_engine_counts_its_fallback_rows(target):
     # No summary holds the best 200 tokens.
     engine.generate([[5, 6, 7]], SamplingParams(seed=0, top_k=200, max_tokens=12, ignore_eos=True))
     assert engine.stats().num_fallback_rows == 12
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "implementation"), [("head", "coupled", "pallas"), ("model", "rejection", "xla")]
+)
+def test_a_step_gathers_nothing_but_the_samplers_results(tmp_path, kind, method, implementation):
+    head = {"draft_vocab_size": 6144, "num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    for name, changes in (("model", {}), ("head", head)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 8192} | changes))
+    where = {"mesh": tensor_parallel_mesh(4), "shapes_for": "cpu"}
+    model, proposer, *_ = load_pretrained(tmp_path / "model", tmp_path / kind, None, "float32", **where)
+    config = EngineConfig(method=method, implementation=implementation, max_num_seqs=8, max_model_len=64)
+    text = Programs(FusedStep(model, proposer, config))["decode 8"].compile().as_text()
+    gathers = re.findall(r'= (\w+)\[.* all-gather\(.*op_name=".*/(.*?)"', text)
+    # The compiler names a gather of its own making after the operation that needs it.
+    assert set(gathers) == {("s32", "all_gather")}

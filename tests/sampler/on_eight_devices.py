@@ -191,6 +191,14 @@ def test_two_collectives_serve_the_rows_that_do_not_fall_back(implementation, sh
     assert sum(found["once"]) < share * collectives.gathered_bytes((1, 8))
 
 
+@pytest.mark.parametrize("implementation", ["xla", slow_variant("pallas")])
+def test_the_chips_share_out_a_drafters_rows(implementation):
+    for seed in range(6):
+        function, call = hard_rows.random_call(seed, "draft", REQUESTS, 4501)
+        on_mesh = function(**call, mesh=make_mesh((2, 4)), implementation=implementation)
+        hard_rows.assert_same(on_mesh, function(**call, implementation="reference"))
+
+
 def test_rows_that_summaries_cannot_decide_are_counted():
     found = test_fallback_counts.counts(mesh=make_mesh((2, 4)), vocab_axis="model")
     assert found == test_fallback_counts.WITH_FALLBACKS

@@ -26,13 +26,18 @@ _FALLBACK_ROWS_PER_CHIP = 4
 
 
 def run(backend: Backend, placement: Placement, call: Call, options: Options) -> Answer:
-    """The answer is replicated."""
+    """The answer is replicated, but for a draft's logits, which stay on the chips that drew from them."""
     is_flat, vocab_axes = call.cu_num_logits is not None, placement.vocab_axes
     can_split = not is_flat or (backend.draw_rows is not None and call.draft_logits is None)
     batch_axes = row_axes = placement.batch_axes if can_split else ()
-    trades_columns = vocab_axes and backend.summaries is None
+    summaries = backend.summaries if vocab_axes and not options.is_draft else None
+    trades_columns = vocab_axes and summaries is None
     if trades_columns and can_split and len(call.logits) % placement.size(batch_axes + vocab_axes) == 0:
         row_axes += vocab_axes
+    # The compiler would carry a split of the requests back into the caller's model. So along axes that the
+    # model does not split them by, they come in whole, and each chip takes its own.
+    request_axes = () if is_flat or options.is_draft else batch_axes
+    taken_axes = () if is_flat else row_axes[len(request_axes) :]
 
     def whole_rows(columns: jax.Array) -> jax.Array:
         if row_axes == batch_axes:  # too few rows to share out
@@ -40,17 +45,22 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
         return _trade(columns, vocab_axes)
 
     def on_each_chip(part: Call) -> Answer:
+        if taken_axes:
+            requests = part._replace(logits=None, draft_logits=None, grammar_bitmask=None)
+            own = jax.tree.map(lambda x: _own_share(x, taken_axes), requests)
+            part = own._replace(grammar_bitmask=part.grammar_bitmask, **_logits_of(part))
         if call.drafts is not None and part.drafts is None:
             part = part._replace(drafts=jnp.zeros((part.num_requests, 0), jnp.int32))
         if trades_columns:
             part = part._replace(**jax.tree.map(whole_rows, _logits_of(part)))
-        if backend.draw_rows is None or not (vocab_axes or row_axes):
-            return _gather(backend.run(part, options), row_axes)
+        if backend.draw_rows is None or not (summaries or (is_flat and row_axes)):
+            output, num_fallbacks, kept_logits = backend.run(part, options)
+            return _gather(Answer(output, num_fallbacks), row_axes)._replace(kept_logits=kept_logits)
         # Flat logits are split by row, and every request is here. Dense ones are split by request.
         by_row, by_request = (row_axes, ()) if is_flat else ((), row_axes)
         batch = Batch.of(part, options, placement.size(by_row), lax.axis_index(by_row) if by_row else 0)
-        if vocab_axes and backend.summaries is not None:
-            drawn = _from_summaries(*backend.summaries, batch, vocab_axes, options)
+        if summaries:
+            drawn = _from_summaries(*summaries, batch, vocab_axes, options)
             drawn = _finish_fallbacks(backend.draw_rows, drawn, batch, vocab_axes, batch_axes, options)
         else:
             drawn = backend.draw_rows(batch, options)
@@ -62,7 +72,7 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
         width = call.logits.shape[-1] + -call.logits.shape[-1] % placement.size(vocab_axes)
         given = given._replace(**jax.tree.map(lambda x: _with_width(x, width), _logits_of(call)))
     rows, columns = batch_axes or None, vocab_axes or None
-    specs = jax.tree.map(lambda _: PartitionSpec(None if is_flat else row_axes or None), given)._replace(
+    specs = jax.tree.map(lambda _: PartitionSpec(request_axes or None), given)._replace(
         **jax.tree.map(lambda x: PartitionSpec(rows, *[None] * (x.ndim - 2), columns), _logits_of(call)),
         grammar_bitmask=None if call.grammar_bitmask is None else PartitionSpec(row_axes or None),
     )
@@ -73,7 +83,7 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
         on_each_chip,
         mesh=mesh,
         in_specs=(specs,),
-        out_specs=PartitionSpec(),
+        out_specs=Answer(PartitionSpec(), PartitionSpec(), PartitionSpec(row_axes or None)),
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )(given)
@@ -113,7 +123,7 @@ def _finish_fallbacks(
         places = queue_places - index * per_trip
         is_at = places == jnp.arange(per_trip)[:, None]
         groups = jnp.where(is_at, jnp.arange(len(is_left)), len(is_left)).min(axis=1)
-        own = batch.take(lax.dynamic_slice_in_dim(groups, lax.axis_index(axes) * share, share))
+        own = batch.take(_own_share(groups, axes))
         whole_rows = jax.tree.map(functools.partial(_trade, axes=axes), _logits_of(batch.take(groups)))
         finished = _gather(draw_rows(dataclasses.replace(own, **whole_rows), options), axes)
         is_done = jnp.repeat(is_at.any(axis=0), size)
@@ -132,6 +142,11 @@ def _finish_fallbacks(
 
 def _logits_of(owner: Call | Batch) -> dict[str, Any]:
     return {"logits": owner.logits, "draft_logits": owner.draft_logits}
+
+
+def _own_share(array: jax.Array, axes: Axes) -> jax.Array:  # [chips * n, ...] -> [n, ...]
+    size = len(array) // lax.axis_size(axes)
+    return lax.dynamic_slice_in_dim(array, lax.axis_index(axes) * size, size)
 
 
 def _trade(columns: jax.Array, axes: Axes) -> jax.Array:  # [chips * n, ..., W] -> [n, ..., chips * W]

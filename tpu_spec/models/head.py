@@ -15,7 +15,7 @@ from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
-from tpu_spec.models.parallel import gathered
+from tpu_spec.models.parallel import as_whole_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +118,7 @@ def head_logits(
     config: HeadConfig, weights: HeadWeights, output: jax.Array, mesh: jax.sharding.Mesh | None = None
 ) -> jax.Array:  # [N, H] -> f32[N, V]
     """Returns logits in the target's ids, with -inf outside the draft vocabulary."""
-    logits = gathered(lm_head_of(weights)(output), mesh).astype(jnp.float32) * config.logit_scale
+    logits = as_whole_rows(lm_head_of(weights)(output), mesh).astype(jnp.float32) * config.logit_scale
     if weights.draft_index is None:
         return logits[:, : config.block.vocab_size]
     return jnp.take(logits, weights.draft_index, axis=1, mode="fill", fill_value=-jnp.inf)

@@ -73,10 +73,14 @@ def joined(part: jax.ShapeDtypeStruct, mesh: Mesh | None, axis: int | None) -> j
     return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, along(axis, mesh)))
 
 
-def gathered(array: jax.Array, mesh: Mesh | None) -> jax.Array:
-    return (
-        array if mesh is None else jax.lax.with_sharding_constraint(array, NamedSharding(mesh, along(None)))
-    )
+def as_whole_rows(logits: jax.Array, mesh: Mesh | None) -> jax.Array:  # [B, V]
+    """Trades each chip's columns for its share of the rows, or for all of them if they do not divide."""
+    if mesh is None:
+        return logits
+    # Without the first step the compiler may gather the LM head instead.
+    for spec in (along(1, mesh), along(None if len(logits) % mesh.size else 0, mesh)):
+        logits = jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, spec))
+    return logits
 
 
 def put_parts(like: jax.ShapeDtypeStruct, mesh: Mesh | None, part_for: Any) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import Model, PagedBatch
+from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
@@ -36,7 +37,7 @@ class DraftModelProposer(Proposer):
             )
             output, cache = model.forward(params, cache, token_ids, batch)
             last = output.hidden[jnp.arange(len(counts)), jnp.maximum(counts - 1, 0)]
-            logits = model.logits(params, last)
+            logits = as_whole_rows(model.logits(params, last), sampler.mesh)
             return _fit_vocabulary(logits[:, : model.vocab_size], sampler), cache
 
         token_ids = jnp.concatenate([step.input_ids[:, :1], step.next_ids], axis=1)

@@ -80,9 +80,7 @@ class EagleSpeculator(Proposer):
 
     @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
-        config = self._config
-        # Only a reduced vocabulary's logits are gathered, to be put in the target's order.
-        mesh = None if params.draft_index is None else self._mesh
+        config, mesh = self._config, self._mesh
         # The first pass redoes the target's rows from its true states, in its padded shape. What it writes
         # for rejected positions is overwritten before anything reads it.
         state = first_state(config, params, step.last_hidden, step.aux_hidden)

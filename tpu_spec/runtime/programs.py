@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import metadata_shape
+from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State, Weights
@@ -199,4 +200,9 @@ class Programs:
         arguments = self.unflatten(self.weights), state._replace(slots=with_rows(state.slots, 1))
         with _on(step.target.mesh):
             after, _ = jax.eval_shape(step.prefill_rows, *arguments, *self._chunks(1), None, {})
-        return state._replace(slots=with_rows(after.slots, count))
+        slots, mesh = with_rows(after.slots, count), step.target.mesh
+        if mesh and (logits := slots.drafts.logits) is not None and logits.shape[-1] % mesh.size == 0:
+            by_column = NamedSharding(mesh, parallel.along(2, mesh))
+            split: Any = jax.ShapeDtypeStruct(logits.shape, logits.dtype, sharding=by_column)
+            slots = slots._replace(drafts=slots.drafts._replace(logits=split))
+        return state._replace(slots=slots)
