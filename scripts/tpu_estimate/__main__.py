@@ -7,6 +7,8 @@ import argparse
 import functools
 from pathlib import Path
 
+import jax
+
 from scripts.tpu_estimate import decisions, replay, schedule
 from scripts.tpu_estimate.programs import CALLS, Program
 from tpu_spec.bench import workloads
@@ -24,6 +26,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=workloads.CASES, default=list(workloads.CASES))
     parser.add_argument("--top-k", type=positive, help="another k for the case top-k")
     flags = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")  # on a TPU VM too: nothing here runs on a chip
     try:
         rows = workloads.load_rows(flags.logits) if flags.logits else workloads.synthetic_rows()
     except ValueError as error:

@@ -1,6 +1,10 @@
 """The estimate's replay, on a schedule small enough to count by eye."""
 
+import os
+import subprocess
+import sys
 from collections import deque
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +58,9 @@ def test_without_a_record_every_region_is_taken():
 def test_a_record_that_does_not_fit_the_schedule_is_refused(outcomes):
     with pytest.raises(RuntimeError, match="decisions than the interpreted"):
         replay.replay(SCHEDULE, recorded(*outcomes))
+
+
+def test_importing_the_estimate_leaves_the_other_tests_their_gpu():
+    code = "import jax, scripts.tpu_estimate.__main__; assert jax.config.jax_platforms == 'cuda,cpu'"
+    environment = os.environ | {"JAX_PLATFORMS": "cuda,cpu"}
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2], check=True)
