@@ -249,7 +249,7 @@ def _positions(
     def row(array: np.ndarray, number: int) -> np.ndarray:
         return array.reshape(-1, array.shape[-1])[number]
 
-    def floats(logits: np.ndarray) -> np.ndarray:  # chips flush subnormals to zero
+    def floats(logits: np.ndarray) -> np.ndarray:  # TPUs and CPUs flush subnormals to zero
         logits = logits[: options.vocab_size].astype(np.float32).astype(np.float64)
         return np.where(np.abs(logits) < np.finfo(np.float32).tiny, 0.0, logits)
 
