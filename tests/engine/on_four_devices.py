@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 
+from scripts.benchmarks import step_cost
 from tests.engine import tiny
 from tests.engine.plain_dflash import DRAFTERS
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
+from tests.tpu_lowering import as_a_v5e, lowered_for_tpu
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.runtime.config import EngineConfig
@@ -121,3 +123,21 @@ def test_a_step_gathers_nothing_but_the_samplers_results(tmp_path, kind, method,
     gathers = re.findall(r'= (\w+)\[.* all-gather\(.*op_name=".*/(.*?)"', text)
     # The compiler names a gather of its own making after the operation that needs it.
     assert set(gathers) == {("s32", "all_gather")}
+
+
+@pytest.mark.parametrize("method", ["coupled", "block"])
+def test_the_dspark_step_lowers_for_a_tpu_mesh_with_every_kernel(tmp_path, method):
+    """Unlike compiling, this needs no libtpu. It refuses a kernel that is outside a `shard_map`."""
+    folders = {tmp_path / "model": {}, tmp_path / "draft": step_cost.DSPARK}
+    for folder, changes in folders.items():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(step_cost.QWEN3_8B | changes))
+    mesh = tensor_parallel_mesh(4)
+    target, drafter, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")
+    step = FusedStep(target, drafter, EngineConfig(num_speculative_tokens=7, method=method))
+    with as_a_v5e(), jax.set_mesh(mesh):
+        program = Programs(step)["decode 8"]
+        text = lowered_for_tpu(program.function, *program.arguments)
+    kernels = re.findall(r'kernel_name = "(\w+)', text)
+    assert {"ragged_paged_attention_kernel", "tpu_spec_context_attention"} < set(kernels)
+    assert kernels.count("tpu_spec_draw") == 3  # for the drafts, the target's rows and the fallback rows
