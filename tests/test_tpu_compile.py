@@ -12,6 +12,7 @@ import pytest
 from scripts.benchmarks import step_cost
 from scripts.tpu_estimate import programs
 from scripts.tpu_estimate.schedule import TOPOLOGIES, compile_for
+from tests.engine import tiny
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample
 from tpu_spec.cli.main import main
@@ -68,13 +69,9 @@ def llama(name):
 
 
 def write_8b_and_its_head(folder, num_layers=32):
-    """Returns two folders that hold nothing but a config.json."""
     settings = settings_of("Llama-3.1-8B") | {"num_hidden_layers": num_layers}
     head = {"num_hidden_layers": 1, "draft_vocab_size": 32_000, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
-    for name, config in (("model", settings), ("head", settings | head)):
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(config))
-    return folder / "model", folder / "head"
+    return tiny.write_configs(folder, settings, head)
 
 
 @pytest.mark.parametrize(
@@ -209,10 +206,7 @@ def test_a_block_drafters_attention_compiles_and_does_not_gather_the_cache(chip,
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("num_chips", [1, 8])
 def test_the_dspark_step_compiles_for_v6e_at_8b(tmp_path, num_chips):
-    folders = {tmp_path / "model": {}, tmp_path / "draft": step_cost.DSPARK}
-    for folder, changes in folders.items():
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(step_cost.QWEN3_8B | changes))
+    folders = tiny.write_configs(tmp_path, step_cost.QWEN3_8B, step_cost.DSPARK)
     chips = topology.describe_chips("v6e:2x4")
     mesh = tensor_parallel_mesh(num_chips, chips)
     target, drafter, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")

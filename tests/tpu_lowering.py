@@ -7,13 +7,8 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 
-def as_a_v5e():
-    """Inside this context, a kernel that asks what chip it is traced for hears of a v5e."""
+def lowered_for_tpu(function, *arguments, **keywords):
     v5e = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5E, 1)
     chips = inspect.getmodule(pltpu.TpuInfo).registry
-    return mock.patch.dict(chips, {jax.devices()[0].device_kind: lambda: v5e})
-
-
-def lowered_for_tpu(function, *arguments, **keywords):
-    with as_a_v5e():
+    with mock.patch.dict(chips, {jax.devices()[0].device_kind: lambda: v5e}):
         return jax.jit(function).trace(*arguments, **keywords).lower(lowering_platforms=("tpu",)).as_text()

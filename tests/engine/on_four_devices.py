@@ -1,6 +1,5 @@
 """test_parallel.py runs this in a process with four CPU devices."""
 
-import json
 import re
 
 import jax
@@ -12,7 +11,7 @@ from tests.engine import tiny
 from tests.engine.plain_dflash import DRAFTERS
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
-from tests.tpu_lowering import as_a_v5e, lowered_for_tpu
+from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.runtime.config import EngineConfig
@@ -113,9 +112,7 @@ def test_the_engine_counts_its_fallback_rows(target):
 )
 def test_a_step_gathers_nothing_but_the_samplers_results(tmp_path, kind, method, implementation):
     head = {"draft_vocab_size": 6144, "num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
-    for name, changes in (("model", {}), ("head", head)):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 8192} | changes))
+    tiny.write_configs(tmp_path, tiny.CONFIG | {"vocab_size": 8192}, head)
     where = {"mesh": tensor_parallel_mesh(4), "shapes_for": "cpu"}
     model, proposer, *_ = load_pretrained(tmp_path / "model", tmp_path / kind, None, "float32", **where)
     config = EngineConfig(method=method, implementation=implementation, max_num_seqs=8, max_model_len=64)
@@ -128,14 +125,11 @@ def test_a_step_gathers_nothing_but_the_samplers_results(tmp_path, kind, method,
 @pytest.mark.parametrize("method", ["coupled", "block"])
 def test_the_dspark_step_lowers_for_a_tpu_mesh_with_every_kernel(tmp_path, method):
     """Unlike compiling, this needs no libtpu. It refuses a kernel that is outside a `shard_map`."""
-    folders = {tmp_path / "model": {}, tmp_path / "draft": step_cost.DSPARK}
-    for folder, changes in folders.items():
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(step_cost.QWEN3_8B | changes))
+    folders = tiny.write_configs(tmp_path, step_cost.QWEN3_8B, step_cost.DSPARK)
     mesh = tensor_parallel_mesh(4)
     target, drafter, *_ = load_pretrained(*folders, None, None, mesh=mesh, shapes_for="tpu")
     step = FusedStep(target, drafter, EngineConfig(num_speculative_tokens=7, method=method))
-    with as_a_v5e(), jax.set_mesh(mesh):
+    with jax.set_mesh(mesh):
         program = Programs(step)["decode 8"]
         text = lowered_for_tpu(program.function, *program.arguments)
     kernels = re.findall(r'kernel_name = "(\w+)', text)

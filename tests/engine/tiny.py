@@ -72,6 +72,14 @@ def save(folder, config, tensors):
     return folder
 
 
+def write_configs(folder, config, head_changes):
+    """Returns the folders "model" and "head", which hold nothing but a config.json."""
+    for name, settings in (("model", config), ("head", config | head_changes)):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(settings))
+    return folder / "model", folder / "head"
+
+
 def write_model(folder, seed=0, *, with_tokenizer=True, **overrides):
     config = CONFIG | overrides
     save(folder, config, model_tensors(config, seed))
