@@ -6,12 +6,14 @@ from safetensors.numpy import load_file
 from tests.engine import tiny
 from tests.engine.processes import QUICK_CODEGEN
 
+# These serve hundreds of requests, so they run for longer than they compile.
+SOAK_MODULES = {"test_engine", "test_serving"}
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _compile_quickly(request, tmp_path_factory):
     compile_lowered = jax.stages.Lowered.compile
-    # The soak runs for longer than it compiles.
-    options = QUICK_CODEGEN | {"xla_backend_optimization_level": int(request.path.stem == "test_serving")}
+    options = QUICK_CODEGEN | {"xla_backend_optimization_level": int(request.path.stem in SOAK_MODULES)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # the command line's
         if jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub"):
