@@ -303,6 +303,8 @@ def test_prompts_may_be_arrays_and_other_things_are_refused(plain):
     for prompts in ({"prompt": "a"}, [{"role": "user"}], None, 5, b"ab", {"a", "b"}, jnp.array([1.5])):
         with pytest.raises(ValueError, match="prompt"):
             plain.generate(prompts, GREEDY)
+    with pytest.raises(ValueError, match="prompts must be"):
+        plain.generate({"prompt": "Hi"}, GREEDY)
     with pytest.raises(ValueError, match="extra_inputs"):
         plain.add_request(0, [5], extra_inputs=np.zeros(3))
     with pytest.raises(ValueError, match="grammar"):

@@ -387,11 +387,3 @@ def test_two_hosts_of_two_devices_finish_a_job_with_one_devices_text(engine, tar
     assert (first_seeds, len(first_seeds)) == (second_seeds, 6)
     results = sorted(map(json.loads, output.read_text().splitlines()), key=lambda result: result["index"])
     assert [result["token_ids"] for result in results[:-1]] == [x.token_ids for x in expected]
-
-
-def test_a_prompt_may_be_a_jax_array_but_not_a_dict(engine):
-    params = SamplingParams(seed=0, max_tokens=4)
-    (output,), (expected,) = (engine.generate(x, params) for x in (jax.numpy.array([5, 6, 7]), [5, 6, 7]))
-    assert output.token_ids == expected.token_ids
-    with pytest.raises(ValueError, match="prompts must be"):
-        engine.generate({"prompt": "Hi"}, params)
