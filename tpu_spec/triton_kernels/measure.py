@@ -118,14 +118,6 @@ def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.c
     return mass
 
 
-@triton.jit
-def _scan_masses(row: Row, start: tl.tensor, rule: Rule) -> tl.tuple:
-    """Returns some groups' maxima, the masses of those tokens, and the masses of the whole groups."""
-    maxima, shares = scan(row, row.summary.maxima, start), scan(row, row.summary.masses, start)
-    masses = masses_of(maxima, rule)
-    return maxima, masses, masses * shares
-
-
 @triton.jit(noinline=True)
 def bound_top_mass(row: Row, least: tl.tensor, rule: Rule) -> tl.tuple:
     """Returns the least and the most mass of the top k, which all reach `least`, from the summaries alone.
@@ -138,10 +130,12 @@ def bound_top_mass(row: Row, least: tl.tensor, rule: Rule) -> tl.tuple:
     start = tl.zeros([], tl.int32)
     while start < row.num_groups:
         for part in tl.static_range(TRIPS_AT_ONCE):
-            maxima, masses, group_masses = _scan_masses(row, start + part * SCAN_WIDTH, rule)
+            maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
+            shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
+            masses = masses_of(maxima, rule)
             counts += (maxima > above).to(tl.int32)
             low += tl.where(maxima > above, masses, 0.0)
-            high += tl.where(maxima >= tl.maximum(least, LOWEST), group_masses, 0.0)
+            high += tl.where(maxima >= tl.maximum(least, LOWEST), masses * shares, 0.0)
         start += TRIPS_AT_ONCE * SCAN_WIDTH
     low_mass = tl.where(tl.sum(counts) <= rule.top_k, tl.sum(low), 0.0)
     return low_mass * (1 - MASS_SLACK), tl.sum(high) * (1 + MASS_SLACK)
@@ -154,10 +148,12 @@ def bound_mass_before(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
     start = tl.zeros([], tl.int32)
     while start < row.num_groups:
         for part in tl.static_range(TRIPS_AT_ONCE):
-            maxima, masses, group_masses = _scan_masses(row, start + part * SCAN_WIDTH, rule)
+            maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
+            shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
+            masses = masses_of(maxima, rule)
             least += tl.where(maxima > cut.logit, masses, 0.0)
             may_reach = ranked_before(maxima, lowest_id(scanned(start + part * SCAN_WIDTH)) - 1, cut)
-            most += tl.where(may_reach, group_masses, 0.0)
+            most += tl.where(may_reach, masses * shares, 0.0)
         start += TRIPS_AT_ONCE * SCAN_WIDTH
     return tl.sum(least) * (1 - MASS_SLACK), tl.sum(most) * (1 + MASS_SLACK) - masses_of(cut.logit, rule)
 
