@@ -62,4 +62,6 @@ def _compile(
 ) -> Any:
     signature = dict(zip(kernel.arg_names, types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}
-    return triton.compile(ASTSource(kernel, signature, dict(constants), attributes), target, dict(options))
+    source = ASTSource(kernel, signature, dict(constants), attributes)
+    # Triton 3.10 stops fusing multiplies and adds by default, which would change how near ties round.
+    return triton.compile(source, target, dict(options, enable_fp_fusion=True))
