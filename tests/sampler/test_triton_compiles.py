@@ -13,5 +13,5 @@ import pytest
     [pytest.param("sample bfloat16 151936", marks=pytest.mark.exhaustive), "everything float32 5"],
 )
 def test_the_kernels_compile_for_an_h100(arguments, triton):
-    command = [sys.executable, "-m", "tests.sampler.compile_triton", *arguments.split()]
-    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.sampler.compile_triton"]
+    subprocess.run(command + arguments.split(), env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
