@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models.caller_mesh import with_auto_axes
+from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.proposers import Proposer
@@ -40,6 +41,7 @@ class Engine:
     Attributes:
         tokenizer: the model's, if it has one.
         eos_token_ids: the tokens that end a request without `ignore_eos`.
+        default_sampling_params: for a request that comes with no `params`.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Engine:
         self.tokenizer = tokenizer
         # A model can never write an end token that lies outside its vocabulary.
         self.eos_token_ids = tuple(token for token in eos_token_ids if 0 <= token < model.vocab_size)
+        self.default_sampling_params = SamplingParams()
         self._config, self._runner = config, Runner(FusedStep(model, proposer, config))
         k, most_drafts = self._runner.step.num_drafts, proposer.max_speculative_tokens if proposer else None
         if most_drafts is not None and k > most_drafts:
@@ -84,6 +87,7 @@ class Engine:
         max_model_len: int = 2048,
         tensor_parallel_size: int = 1,
         seed: int | None = None,
+        generation_config: str = "auto",
         **options: Any,
     ) -> Self:
         """Loads a Llama-family model.
@@ -100,6 +104,7 @@ class Engine:
             max_model_len: the most tokens in a prompt and its output together.
             tensor_parallel_size: how many chips the model, the draft and the KV cache are spread over.
             seed: makes the seeds of unseeded requests repeatable, in the order in which they come.
+            generation_config: "auto" takes `default_sampling_params` from the model, and "vllm" does not.
             **options: see docs/engine.md.
         """
         options |= {
@@ -110,6 +115,7 @@ class Engine:
         }
         config = EngineConfig(**options)  # refuses a bad option before anything is downloaded
         mesh = tensor_parallel_mesh(tensor_parallel_size)
+        defaults = SamplingParams(**sampling_defaults(model, generation_config))
         # The cache is for the rows of the LM head that a draft head shares.
         with compile_cache.using(config.cache_dir), usual_numerics():
             target, proposer, tokenizer, eos_token_ids = load_pretrained(
@@ -118,6 +124,7 @@ class Engine:
         engine = cls(
             target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, seed=seed, **options
         )
+        engine.default_sampling_params = defaults
         engine._checkpoints = Checkpoints.of(model, draft, draft_config, dtype, mesh)
         return engine
 
@@ -181,7 +188,7 @@ class Engine:
 
         Args:
             prompts: texts or lists of ids. A text is taken as it is: for a chat, use `tokenizer.encode_chat`.
-            params: one for all, or one each.
+            params: one for all, or one each. None stands for `default_sampling_params`.
             grammars: one each.
             extra_inputs: one each: arrays with a row per prompt token, such as `prompt_embeds`.
 
@@ -203,7 +210,7 @@ class Engine:
         """Like `generate`, but yields tokens and text as they come. Closing it drops the requests."""
         prompt_list = _as_prompts(prompts)
         if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompt_list)
+            params = [params or self.default_sampling_params] * len(prompt_list)
         lists = {"params": params, "grammars": grammars, "extra_inputs": extra_inputs}
         columns = [_one_each(name, values, len(prompt_list)) for name, values in lists.items()]
         requests = []
@@ -230,7 +237,7 @@ class Engine:
             queue.Full: if `max_queue_len` requests are waiting already.
         """
         self._check_may_join(request_id)  # before the work of reading the prompt
-        params = SamplingParams() if params is None else params
+        params = self.default_sampling_params if params is None else params
         request = self._intake.accept(request_id, prompt, params, grammar, extra_inputs)
         with self._queue_lock:
             self._check_may_join(request_id)
