@@ -1,4 +1,4 @@
-"""Appends tokens to the history that penalties, bad words and length limits read, on the device."""
+"""Appends tokens to the history that penalties, bad words, length limits and noise read, on the device."""
 
 import jax
 import jax.numpy as jnp
@@ -51,5 +51,6 @@ def append_tokens(
         num_distinct_outputs=num_distinct,
         min_tokens_left=jnp.maximum(settings.min_tokens_left - num_added, 0),
         max_tokens_left=jnp.where(max_left == NO_LIMIT, NO_LIMIT, jnp.maximum(max_left - num_added, 0)),
+        position=settings.position + num_added,
     )
     return packed, {"output_ids": ids, "output_counts": counts, "recent_outputs": recent}

@@ -50,6 +50,9 @@ def read_input_batch(
             raise ValueError(f"Request {row}: {error}") from None
         if temperature <= 0:
             batch.write(row, temperature=temperature)
+        # A plain greedy row needs no position, and without one it is not copied again in each step.
+        if temperature > 0 or reads_outputs:
+            batch.write(row, position=_position(input_batch, row))
     return batch
 
 
@@ -103,6 +106,11 @@ def _outputs(input_batch: Any, row: int) -> Sequence[int]:
         raise ValueError("penalties, bad words and min_tokens need the batch's req_output_token_ids.")
     outputs = _entry(input_batch, "req_output_token_ids", row)
     return () if outputs is None else outputs
+
+
+def _position(input_batch: Any, row: int) -> int:
+    outputs = _entry(input_batch, "req_output_token_ids", row)
+    return int(_entry(input_batch, "num_prompt_tokens", row) or 0) + (0 if outputs is None else len(outputs))
 
 
 def _has(input_batch: Any, field: str) -> bool:

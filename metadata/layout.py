@@ -62,6 +62,7 @@ class Settings(NamedTuple):
     min_tokens_left: jax.Array
     max_tokens_left: jax.Array  # NO_LIMIT without `max_tokens`
     num_distinct_outputs: jax.Array  # past the capacity once the history has overflowed
+    position: jax.Array  # the next token's index in its sequence: the length of the prompt and the output
 
 
 COLUMN = {name: index for index, name in enumerate(Settings._fields)}

@@ -60,12 +60,19 @@ class HostBatch:
         params: SamplingParams,
         *,
         eos_token_ids: Sequence[int] = (),
-        prompt_token_ids: Sequence[int] = (),
+        prompt_token_ids: Sequence[int] | None = None,
         output_token_ids: Sequence[int] = (),
     ) -> None:
         """Fills a row. An unseeded request gets its seed here."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams, not {params!r}.")
+        if prompt_token_ids is None:
+            if params.repetition_penalty != 1:
+                raise ValueError(
+                    f"repetition_penalty={params.repetition_penalty} needs prompt_token_ids, as the prompt's"
+                    " tokens are penalised too. An empty list penalises only the output."
+                )
+            prompt_token_ids = ()
         outputs = parse_token_ids("output_token_ids", output_token_ids, self._id_limit)
         self._check_capacity("logprobs", params.logprobs or 0, "max_logprobs")
         seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -81,6 +88,7 @@ class HostBatch:
             seed_high=seed_high,
             is_request=1,
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
+            position=len(prompt_token_ids) + len(outputs),
         )
         self._add_stop_tokens(row, params.stop_token_ids or (), () if params.ignore_eos else eos_token_ids)
         if has_penalties(params):
@@ -97,9 +105,9 @@ class HostBatch:
             self.write(row, has_allowed_ids=1)
         if params.bad_words_token_ids:
             self._add_bad_words(row, params.bad_words_token_ids)
-        self.add_outputs(row, params, outputs)
+        self._add_outputs(row, params, outputs)
 
-    def add_outputs(self, row: int, params: SamplingParams, outputs: np.ndarray) -> None:  # i32[N]
+    def _add_outputs(self, row: int, params: SamplingParams, outputs: np.ndarray) -> None:  # i32[N]
         """Gives a row that has no history yet the tokens that its request has generated."""
         max_tokens_left = NO_LIMIT if params.max_tokens is None else params.max_tokens - len(outputs)
         self.write(

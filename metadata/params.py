@@ -72,7 +72,7 @@ def parse_integer(name: str, value: Any, low: float = 0, high: float = math.inf)
 
 def parse_token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:  # i32[N]
     """Returns a list of token ids as an array. Prompts are long, so the usual case has no Python loop."""
-    items = _items(name, value)
+    items = parse_list(name, value)
     if not set(map(type, items)) <= {int}:
         items = [parse_integer(f"each id in {name}", item) for item in items]
     if items and not 0 <= min(items) <= max(items) < vocab_size:
@@ -86,7 +86,7 @@ def _unwrap(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _items(name: str, value: Any) -> list[Any]:
+def parse_list(name: str, value: Any) -> list[Any]:
     value = _unwrap(value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list, not {value!r}.")
@@ -104,7 +104,7 @@ def _number(rule: str, holds: Callable[[Any], bool]) -> Callable[[str, Any], flo
 
 
 def _ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(parse_integer(f"each id in {name}", item) for item in _items(name, value))
+    return tuple(parse_integer(f"each id in {name}", item) for item in parse_list(name, value))
 
 
 def _non_empty_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -114,7 +114,7 @@ def _non_empty_ids(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(_non_empty_ids(f"{name}[{i}]", word) for i, word in enumerate(_items(name, value)))
+    return tuple(_non_empty_ids(f"{name}[{i}]", word) for i, word in enumerate(parse_list(name, value)))
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
@@ -132,7 +132,7 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else _items(name, value)
+    strings = [value] if isinstance(value, str) else parse_list(name, value)
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"{name} must be a non-empty string or a list of them, not {value!r}.")
     return tuple(map(str, strings))

@@ -16,7 +16,7 @@ from tpu_spec.metadata.buckets import next_bucket
 from tpu_spec.metadata.input_batch import read_input_batch
 from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
 from tpu_spec.metadata.packing import HostBatch
-from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_list
 
 _DEFAULT_CAPACITIES = Capacities()
 _unpack_settings = jax.jit(layout.unpack_settings)
@@ -73,8 +73,8 @@ class TPUSupportedSamplingMetadata:
             padded_num_reqs: the number of rows. By default the next power of two, and at least 8.
             vocab_size: columns of the logits from here on are padding. By default every column counts.
             eos_token_ids: they stop every request without `ignore_eos`.
-            prompt_token_ids: one list per request. Without it, `repetition_penalty` sees only the output,
-                whereas vLLM and `transformers` penalise the prompt's tokens too.
+            prompt_token_ids: one list per request. `repetition_penalty` needs it, and positions count
+                from its end.
             output_token_ids: one list per request: what it has generated so far.
             capacities: the room for each request's lists.
             device: a JAX device, a torch device or its name ("xla"), or None for JAX's default.
@@ -163,7 +163,7 @@ class TPUSupportedSamplingMetadata:
         params: SamplingParams | None,
         *,
         eos_token_ids: Sequence[int] = (),
-        prompt_token_ids: Sequence[int] = (),
+        prompt_token_ids: Sequence[int] | None = None,
         output_token_ids: Sequence[int] = (),
     ) -> Self:
         """Returns the metadata with a new request in one row, or for None with padding there.
@@ -262,6 +262,13 @@ class TPUSupportedSamplingMetadata:
     @property
     def top_p(self) -> jax.Array:  # f32[B]
         return self._column("top_p")
+
+    @property
+    def positions(self) -> jax.Array:  # i32[B]
+        """The index in its sequence of each request's next token. `sample` and `verify` default to it."""
+        if device_of(self) is None:
+            return self._jax_columns().position
+        return tensors.column(self._packed, "position")
 
     @property
     def generators(self) -> dict[int, Any]:
@@ -381,6 +388,8 @@ def _add(
         raise ValueError(
             f"{name}={getattr(params, name)} needs an Engine. Here a request is one row of logits."
         )
+    prompt = None if prompt is None else parse_list("prompt_token_ids", prompt)
+    output = () if output is None else output
     batch.add(row, params, eos_token_ids=eos, prompt_token_ids=prompt, output_token_ids=output)
 
 
@@ -403,9 +412,9 @@ def _num_rows(padded_num_reqs: int, num_reqs: int) -> int:
     return parse_integer("padded_num_reqs", padded_num_reqs, low=max(num_reqs, 1))
 
 
-def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> list[Sequence[int]]:
+def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> Sequence[Any]:
     if lists is None:
-        return [()] * num_reqs
+        return [None] * num_reqs
     if len(lists) != num_reqs:
         raise ValueError(f"{name} has {len(lists)} lists, but there are {num_reqs} requests.")
-    return [() if tokens is None else tokens for tokens in lists]
+    return lists

@@ -18,14 +18,19 @@ from tpu_spec.call import METHODS, Call, Options
 from tpu_spec.jax_settings import default_promotion, in_32_bits, narrowed
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, as_integers, with_settings
+from tpu_spec.metadata.sampling_metadata import (
+    TPUSupportedSamplingMetadata,
+    as_integers,
+    settings_of,
+    with_settings,
+)
 from tpu_spec.results import Answer, SampleOutput, VerifyOutput
 
 
 def sample(
     logits: jax.Array,  # f32, bf16 or f16 [B, >=V]
     meta: TPUSupportedSamplingMetadata,
-    positions: jax.Array,  # i32[B]
+    positions: int | jax.Array | None = None,  # i32[B]
     *,
     grammar_bitmask: jax.Array | None = None,  # i32[B, V / 32]
     stream: int | jax.Array = 0,
@@ -40,7 +45,8 @@ def sample(
     Args:
         logits: one row per padded request. Padding rows are greedy.
         meta: the requests. Call `meta.advance(out.token_ids)` before the next step.
-        positions: the index in its sequence of each token being drawn. It only keys the noise.
+        positions: the index in its sequence of each token being drawn; one int, or one per row. It only
+            keys the noise. By default it is the length of the prompt and output that `meta` has been given.
         grammar_bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
         stream: selects independent noise; one int, or one per row.
         logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
@@ -56,7 +62,7 @@ def sample(
     call = Call(
         logits,
         meta,
-        arguments.integers("positions", positions, (num_rows,)),
+        None if positions is None else arguments.one_or_per_row("positions", positions, num_rows),
         arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
         arguments.one_or_per_row("stream", stream, num_rows),
     )
@@ -68,7 +74,7 @@ def verify(
     target_logits: jax.Array,  # [B, K + 1, >=V], or with `cu_num_logits` [R, >=V]
     draft_token_ids: jax.Array,  # i32[B, K]
     meta: TPUSupportedSamplingMetadata,
-    positions: jax.Array,  # i32[B]
+    positions: int | jax.Array | None = None,  # i32[B]
     *,
     draft_logits: jax.Array | None = None,  # [B, K, >=V]
     method: str = "coupled",
@@ -89,7 +95,7 @@ def verify(
         target_logits: a request's row i follows its drafts 0 to i - 1.
         draft_token_ids: a request's drafts end at its first -1.
         meta: the requests, without this step's drafts. Call `meta.advance(res.token_ids)` afterwards.
-        positions: the index in its sequence of each request's first token being drawn.
+        positions: the index in its sequence of each request's first token being drawn, as for `sample`.
         draft_logits: for "rejection" and "block", the logits that the drafts were really drawn from:
             before the temperature, in target ids, and -inf where filtered. "coupled" has no need of them.
         method: "coupled" emits the tokens that `sample` would. "rejection" and "block" emit the same
@@ -125,7 +131,7 @@ def verify(
     call = Call(
         target_logits,
         meta,
-        arguments.integers("positions", positions, (num_reqs,)),
+        None if positions is None else arguments.one_or_per_row("positions", positions, num_reqs),
         arguments.check_grammar_bitmask(grammar_bitmask, target_logits.shape[:-1], vocab_size),
         None if type(stream) is int and stream == 0 else arguments.one_or_per_row("stream", stream, num_reqs),
         draft_token_ids,
@@ -194,7 +200,9 @@ def _answer(call: Call, options: Options, implementation: str | None, placement:
 
     call = narrowed(call)
     with default_promotion():
-        # The back ends take one stream for each request, and integers with a sign.
+        # The back ends take one position and one stream for each request, and integers with a sign.
+        positions = settings_of(call.meta).position if call.positions is None else call.positions
+        call = call._replace(positions=jnp.broadcast_to(positions, call.meta.padded_num_reqs))
         stream = None if call.stream is None else jnp.broadcast_to(call.stream, call.num_requests)
         integers = {name: getattr(call, name) for name in ("positions", "drafts", "cu_num_logits")}
         call = call._replace(**jax.tree.map(lambda x: x.astype(jnp.int32), integers | {"stream": stream}))

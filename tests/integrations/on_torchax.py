@@ -40,7 +40,9 @@ def test_a_step_gives_what_it_gives_in_jax_and_other_requests_compile_nothing(wr
 
     def compare(seed):
         ours, theirs = (
-            harness.metadata(requests(seed), device=device).replace_row(7, requests(9)[0])
+            harness.metadata(requests(seed), device=device).replace_row(
+                7, requests(9)[0], prompt_token_ids=[]
+            )
             for device in ("jax", None)
         )
         assert_same(ours.temperature, theirs.temperature)

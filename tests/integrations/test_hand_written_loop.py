@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.sampler import harness
-from tpu_spec import SamplingParams, recompile_guard
+from tpu_spec import SamplingParams, recompile_guard, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
 from tpu_spec.metadata import tensors
 
@@ -45,6 +45,34 @@ def test_a_replaced_row_is_that_of_a_new_batch_and_the_others_keep_their_history
     params.pop()
     assert_fresh(meta.replace_row(3, None))
     assert first.temperature.tolist() == first_temperature
+
+
+def assert_positions_follow_the_history(device):
+    """Left out, they give the tokens of the positions that `Engine` passes. The logits are all equal."""
+    params, prompts = [SamplingParams(seed=seed) for seed in range(2)], [[1, 2, 3], [4]]
+    history = {"prompt_token_ids": prompts, "output_token_ids": [[], [5]]}
+    meta, on_host = (harness.metadata(params, **history, device=place) for place in (device, None))
+    zeros = np.zeros((harness.ROWS, 2, harness.WIDTH), np.float32)
+    logits = zeros if device is None else tensors.from_numpy(zeros, device)
+
+    def expected(*positions):
+        positions = harness.padded(positions, 0)
+        return sample(zeros[:, 0], on_host, positions, implementation="reference").token_ids.tolist()
+
+    first = sample(logits[:, 0], meta).token_ids
+    assert first.tolist() == expected(3, 2)
+    meta = meta.advance(first)
+    emitted = verify(logits, np.array([expected(4, 3)[:1], *[[-1]] * 7]), meta).token_ids
+    assert emitted[:2].tolist() == [[expected(4)[0], expected(5)[0]], [expected(0, 3)[1], -1]]
+    meta = meta.advance(emitted)
+    assert meta.positions[:2].tolist() == [6, 4]
+    for position in (9, np.int64(10), meta.positions[0]):
+        assert sample(logits[:, 0], meta, position).token_ids.tolist() == expected(*[int(position)] * 2)
+
+
+@pytest.mark.slow
+def test_positions_follow_the_history_or_are_one_integer(device):
+    assert_positions_follow_the_history(device)
 
 
 def test_finished_rows_are_those_that_stopped_ran_out_or_are_padding(device):

@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.integrations.test_hand_written_loop import assert_positions_follow_the_history
 from tests.integrations.test_torch import assert_fallbacks_are_counted, assert_same
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS
@@ -63,6 +64,10 @@ def test_sample_and_processed_logits_give_the_references_results(device):
         expected = sample(logits, on_host, positions, stream=seed, implementation="reference")
         assert_same(sample(tensor, meta, positions, stream=seed), expected, device)
         assert_same(processed_logits(tensor, meta), processed_logits(logits, on_host), device)
+
+
+def test_positions_follow_the_history_or_are_one_integer(device):
+    assert_positions_follow_the_history(device)
 
 
 def test_the_count_of_fallbacks_is_a_tensor_too(device):
@@ -155,7 +160,7 @@ def test_a_cuda_graph_replays_with_new_parameters(device):
 
     def two_steps(logits, meta, positions, **options):
         first = sample(logits, meta, positions, **options)
-        return first, sample(logits, meta.advance(first.token_ids), positions + 1, **options)
+        return first, sample(logits, meta.advance(first.token_ids), **options)
 
     two_steps(logits, meta, positions)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

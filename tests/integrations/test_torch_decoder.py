@@ -61,7 +61,7 @@ def plain_text(model, prompt, params):
     meta = Metadata.from_params([params], 1, tiny.VOCAB, eos_token_ids=[tiny.EOS], prompt_token_ids=[prompt])
     tokens = list(prompt)
     while len(tokens) < SIZES["max_model_len"]:
-        drawn = sample(model(torch.tensor([tokens])).logits[:, -1], meta, [len(tokens)]).token_ids
+        drawn = sample(model(torch.tensor([tokens])).logits[:, -1], meta).token_ids
         tokens, meta = tokens + drawn.tolist(), meta.advance(drawn)
         if meta.finished(drawn):
             break

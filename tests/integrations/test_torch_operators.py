@@ -6,7 +6,7 @@ import pytest
 
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS, ROWS, WIDTH
-from tpu_spec import gather_drafts, processed_logits, sample, verify
+from tpu_spec import SamplingParams, gather_drafts, processed_logits, sample, verify
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ DEVICE, BACKEND = ("cuda", "inductor") if torch.cuda.is_available() else ("cpu",
 def step(logits, meta, positions):
     out = sample(logits[:, 0] * 2, meta, positions, stream=7)
     drafts = out.token_ids[:, None].expand(-1, DRAFTS)
-    verified = verify(logits * 2, drafts, meta, positions)
+    verified = verify(logits * 2, drafts, meta)
     rows = torch.arange(len(logits), device=logits.device)
     gathered = gather_drafts(rows, rows, rows, rows[:3] * 2, rows[:2], num_speculative_tokens=1)
     meta = meta.advance(verified.token_ids)
@@ -48,6 +48,14 @@ def test_a_whole_step_is_one_graph_for_any_requests():
     history = jax.tree.leaves(meta)
     given = jax.tree.leaves((out, verified, gathered, history[0], history[-3:], processed))
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(promised)] == [(x.shape, x.dtype) for x in given]
+
+
+def test_one_integer_stands_for_all_positions_in_a_compiled_call():
+    compiled = torch.compile(lambda *x: sample(*x).token_ids, fullgraph=True, backend=BACKEND)
+    meta = harness.metadata([SamplingParams(seed=seed) for seed in range(ROWS)], device=DEVICE)
+    logits = torch.zeros(ROWS, WIDTH, device=DEVICE)
+    for position in (3, 4, 5):
+        assert compiled(logits, meta, position).equal(sample(logits, meta, [position] * ROWS).token_ids)
 
 
 def test_a_wrong_shape_is_named_in_a_compiled_call():

@@ -45,7 +45,13 @@ def test_100_changing_batches_compile_nothing_stay_on_the_device_and_match_jax()
         params = [harness.random_request(rng, VOCAB) for _ in range(num_reqs)]
         outputs = [rng.integers(0, VOCAB, rng.integers(0, 9)) for _ in params]
         jax_meta, meta = (
-            Metadata.from_params(params, vocab_size=VOCAB, output_token_ids=outputs, device=place)
+            Metadata.from_params(
+                params,
+                vocab_size=VOCAB,
+                prompt_token_ids=[[]] * num_reqs,
+                output_token_ids=outputs,
+                device=place,
+            )
             for place in (None, device)
         )
         logits = rng.normal(0, 3, (meta.padded_num_reqs, 2, VOCAB)).astype(np.float32)

@@ -25,6 +25,7 @@ def padded(items, filler, size=ROWS):
 
 
 def metadata(params, rows=ROWS, **history):
+    history = {"prompt_token_ids": [[]] * len(params)} | history
     return TPUSupportedSamplingMetadata.from_params(params, rows, VOCAB, **history)
 
 

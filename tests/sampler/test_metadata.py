@@ -113,6 +113,7 @@ def test_a_request_that_does_not_fit_is_refused_by_name(fields, named):
         ({"meta": [GREEDY]}, "meta"),
         ({"positions": np.zeros(ROWS)}, "positions"),
         ({"positions": [0]}, "positions"),
+        ({"positions": 0.5}, "positions"),
         ({"stream": [1, 2]}, "stream"),
         ({"grammar_bitmask": np.ones((ROWS, VOCAB), bool)}, "grammar_bitmask"),
         ({"grammar_bitmask": np.ones((ROWS, 0), np.int32)}, "grammar_bitmask"),
@@ -241,7 +242,7 @@ def test_a_changed_batch_costs_one_small_copy_and_an_unchanged_one_none(monkeypa
     assert read(all_greedy=True, req_ids=["c", "d"]).temperature is greedy.temperature
     assert copies == []
     read(req_ids=["c", "b"])
-    assert copies == [[16 * 328]]
+    assert copies == [[16 * 332]]
     assert Metadata.from_input_batch(input_batch(all_greedy=True), 2, None, True).top_k.tolist() == [3, VOCAB]
 
 
@@ -268,6 +269,30 @@ def test_seeds_follow_request_ids_or_are_fresh():
     assert draws(req_ids=["a", "b"]) == draws(req_ids=["b", "a"])[::-1]
     assert draws()[0] != draws()[0]
     assert draws(req_ids=["a", "b"])[0] != draws(req_ids=["a", "b"])[1]
+
+
+def test_an_input_batchs_positions_are_its_lengths_and_a_greedy_one_stays_unchanged():
+    def read(outputs, **fields):
+        lengths = {"num_prompt_tokens": np.array([7, 2]), "req_output_token_ids": [outputs, outputs]}
+        return Metadata.from_input_batch(input_batch(**lengths, **fields), 2, None)
+
+    assert [read(outputs).positions[0] for outputs in ([], [4, 4])] == [7, 9]
+    assert read([], all_greedy=True).positions is read([4, 4], all_greedy=True).positions
+
+
+def test_a_repetition_penalty_needs_the_prompt_and_an_empty_list_is_one():
+    params, meta = SamplingParams(repetition_penalty=1.2), harness.metadata([])
+    for without_prompt in (
+        lambda: Metadata.from_params([params]),
+        lambda: Metadata.from_params([GREEDY, params], prompt_token_ids=[[1], None]),
+        lambda: meta.replace_row(0, params, output_token_ids=[1]),
+    ):
+        with pytest.raises(ValueError, match=r"repetition_penalty=1\.2 needs prompt_token_ids"):
+            without_prompt()
+    assert not Metadata.from_params([params], prompt_token_ids=[[]]).no_penalties
+    assert not meta.replace_row(0, params, prompt_token_ids=[]).no_penalties
+    with pytest.raises(ValueError, match="prompt_token_ids must be a list"):
+        Metadata.from_params([GREEDY, GREEDY], prompt_token_ids=[1, 2])
 
 
 def test_an_input_batchs_further_fields_mean_what_sampling_params_mean():

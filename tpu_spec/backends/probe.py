@@ -80,6 +80,7 @@ def known_case(
         "params": [SamplingParams(**_KINDS[row % len(_KINDS)], seed=row) for row in range(num_rows)],
         "padded_num_reqs": num_rows,
         "vocab_size": vocab_size,
+        "prompt_token_ids": [[]] * num_rows,
         "output_token_ids": logits.astype(np.float32).argmax(axis=1)[:, None].tolist(),
     }
     positions = np.arange(num_rows, dtype=np.int32)

@@ -13,7 +13,7 @@ from tpu_spec.metadata import device_cache, tensors
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, device_of, packed_of
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, list, tuple, range)
-_PLACED_OTHERWISE = ("stream", "vocab_axis")
+_ONE_OR_PER_ROW = ("positions", "stream")
 _PLAIN_TYPES = frozenset((type(None), str, int, bool))
 
 
@@ -38,6 +38,8 @@ def _needs_no_placing(arguments: dict[str, Any], first: Any, device: Any) -> boo
     """The usual call on a GPU, for which `_on_device` would take as long as the kernels."""
     if not first.is_cuda or type(arguments.get("stream", 0)) is not int or arguments.get("vocab_axis"):
         return False
+    if getattr(arguments.get("positions"), "ndim", 1) == 0:
+        return False
     for value in arguments.values():
         if (kind := type(value)) is TPUSupportedSamplingMetadata:
             if getattr(packed_of(value), "device", None) != device:
@@ -57,14 +59,13 @@ def _on_device(call_name: str, arguments: dict[str, Any], device: Any) -> dict[s
     for name in ("mesh", "vocab_axis"):
         if arguments.get(name) is not None and not tensors.is_torchax(device):
             raise ValueError(f"{name} is for JAX arrays. With torch tensors, pass whole rows of logits.")
-    placed = {
-        name: value
-        if type(value) in _PLAIN_TYPES or name in _PLACED_OTHERWISE
-        else _placed(name, value, device)
-        for name, value in arguments.items()
-    }
-    if "stream" in arguments and not (type(arguments["stream"]) is int and device.type == "cuda"):
-        placed["stream"] = _streams(call_name, arguments["stream"], check_meta(arguments["meta"]), device)
+    placed = dict(arguments)
+    for name, value in arguments.items():
+        if name in _ONE_OR_PER_ROW and "meta" in arguments and value is not None:
+            if not (type(value) is int and device.type == "cuda"):
+                placed[name] = _per_row(call_name, name, value, check_meta(arguments["meta"]), device)
+        elif type(value) not in _PLAIN_TYPES and name != "vocab_axis":
+            placed[name] = _placed(name, value, device)
     return placed
 
 
@@ -78,14 +79,12 @@ def _placed(name: str, value: Any, device: Any) -> Any:
     return value
 
 
-def _streams(call_name: str, stream: Any, num_rows: int, device: Any) -> Any:  # i32[B]
-    """A single stream becomes a row of data, so that it is never a constant of the compiled program."""
-    if tensors.is_tensor(stream) and stream.device.type != "cpu":
-        stream = tensors.to_device("stream", stream, device)
-        return stream.expand(num_rows) if stream.ndim == 0 else stream
-    if np.ndim(stream) > 0:
-        return tensors.to_device("stream", stream, device)
-    # If two calls shared a tensor whenever their streams were equal, torch_xla would see another graph.
-    return device_cache.shared_copy(
-        f"{call_name} stream", np.full(num_rows, parse_word("stream", stream)), device
-    )
+def _per_row(call_name: str, name: str, value: Any, num_rows: int, device: Any) -> Any:  # i32[B]
+    """A single number becomes a row of data, so that it is never a constant of the compiled program."""
+    if tensors.is_tensor(value) and value.device.type != "cpu":
+        value = tensors.to_device(name, value, device)
+        return value.expand(num_rows) if value.ndim == 0 else value
+    if np.ndim(value) > 0:
+        return tensors.to_device(name, value, device)
+    # If two calls shared a tensor whenever their numbers were equal, torch_xla would see another graph.
+    return device_cache.shared_copy(f"{call_name} {name}", np.full(num_rows, parse_word(name, value)), device)

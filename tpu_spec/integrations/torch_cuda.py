@@ -17,7 +17,7 @@ from tpu_spec.backends import probe
 from tpu_spec.call import Call, Options
 from tpu_spec.integrations.torch_shapes import ShapedCall
 from tpu_spec.metadata import tensors
-from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES
+from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES, Tables
 from tpu_spec.metadata.ragged import GatheredDrafts
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, packed_of, tables_of
 from tpu_spec.triton_kernels import history
@@ -40,7 +40,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if "meta" in arguments:
         return _draw(function, first, arguments)
     _result_shapes(ShapedCall.of(function, arguments)[0])
-    return (_gather_drafts if "input_ids" in arguments else history.append_tokens)(**arguments)
+    return (_gather_drafts if "input_ids" in arguments else _append_tokens)(**arguments)
 
 
 def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[str, Any]) -> Any:
@@ -50,7 +50,10 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
     if type(stream) is int:
         stream = _same_for_all(parse_word("stream", stream), num_requests, logits) if stream else None
     drafts, draft_logits, grammar = get("draft_token_ids"), get("draft_logits"), get("grammar_bitmask")
-    positions = get("positions") if "positions" in arguments else _same_for_all(0, num_requests, logits)
+    if (positions := get("positions")) is None:
+        positions = meta.positions
+    elif type(positions) is int:
+        positions = _same_for_all(parse_word("positions", positions), num_requests, logits)
     others = (positions, grammar, stream, drafts, draft_logits, get("cu_num_logits"), get("in_prefill"))
     logits, others = in_rows(logits), tuple(map(_laid_out, others, _HAS_ROWS))
     settings = (get("method"), get("logprobs_mode"), get("max_chunk_bytes"), get("implementation"))
@@ -82,8 +85,9 @@ def _same_for_all(value: Any, num_requests: int, logits: torch.Tensor) -> torch.
 def _checked_launcher(function: Callable[..., Any], arguments: dict[str, Any], call: Call) -> Launcher:
     if (implementation := arguments.get("implementation")) not in (None, "triton"):
         raise ValueError(f"{implementation=} cannot run on torch CUDA tensors. Use None or 'triton'.")
-    if type(arguments.get("stream")) is int:  # JAX would put a number on its own device
-        arguments = arguments | {"stream": torch.empty(call.meta.padded_num_reqs, dtype=torch.int32)}
+    for name in ("positions", "stream"):
+        if type(arguments.get(name)) is int:  # JAX would put a number on its own device
+            arguments = arguments | {name: torch.empty(call.meta.padded_num_reqs, dtype=torch.int32)}
     shaped = ShapedCall.of(function, arguments)
     result_shapes = _result_shapes(shaped[0])
     options = Options(
@@ -127,6 +131,13 @@ def _probe(dtype: torch.dtype, vocab_size: int, device: torch.device) -> None:
             f" place of {list(map(int, expected))}. Please report this, with the output of `tpu-spec check`."
             " Until then, sample from CPU tensors."
         )
+
+
+def _append_tokens(packed: torch.Tensor, tables: Tables, token_ids: torch.Tensor) -> tuple[Any, Any]:
+    packed, changed = history.append_tokens(packed, tables, token_ids)
+    is_added = token_ids >= 0
+    tensors.column(packed, "position").add_(is_added if is_added.ndim == 1 else is_added.sum(1))
+    return packed, changed
 
 
 def _gather_drafts(

@@ -22,11 +22,12 @@ from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
 _CAPACITIES = tuple(field.name for field in dataclasses.fields(Capacities))
 # The parameters that an operator takes. "meta" travels as its tensors, vocabulary size and capacities.
 _KINDS = {
-    **dict.fromkeys(("logits", "target_logits", "draft_token_ids", "positions", "stream"), "Tensor"),
+    **dict.fromkeys(("logits", "target_logits", "draft_token_ids", "stream"), "Tensor"),
     **dict.fromkeys(("input_ids", "logits_indices", "prefill_lens"), "Tensor"),
     **dict.fromkeys(("grammar_bitmask", "draft_logits", "cu_num_logits", "in_prefill"), "Tensor?"),
     **dict.fromkeys(("max_chunk_bytes", "num_speculative_tokens"), "int"),
     **dict.fromkeys(("method", "logprobs_mode"), "str"),
+    "positions": "Tensor?",
     "implementation": "str?",
 }
 _ARGUMENTS = {
@@ -47,9 +48,10 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
             return None
         capacities = [getattr(meta.capacities, field) for field in _CAPACITIES]
         described = ([packed_of(meta), *tables_of(meta)], meta.vocab_size, capacities)
-    stream = arguments.get("stream")
-    if isinstance(stream, int) and -(2**31) <= stream < 2**32:
-        arguments = arguments | {"stream": first.new_full((), stream, dtype=torch.int64)}
+    for key in ("positions", "stream"):
+        number = arguments.get(key)
+        if isinstance(number, int) and -(2**31) <= number < 2**32:
+            arguments = arguments | {key: first.new_full((), number, dtype=torch.int64)}
     kinds = _ARGUMENTS[name]
     if not all(_fits(value, kinds.get(key)) for key, value in arguments.items() if key != "meta"):
         return None

@@ -100,7 +100,9 @@ def _check_sampler_can_serve(vllm_params: Any, config: Any) -> None:
     try:
         params = parameters.convert(vllm_params, vocab_size)
         _check_capacities(params, capacities)
-        HostBatch(1, vocab_size, parameters.with_room_for(params, capacities)).add(0, params)
+        HostBatch(1, vocab_size, parameters.with_room_for(params, capacities)).add(
+            0, params, prompt_token_ids=()
+        )
     except ValueError as error:
         raise Refusal(str(error)) from None
 
