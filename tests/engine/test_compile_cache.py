@@ -1,4 +1,4 @@
-"""A compilation cache that is damaged, stale or unwritable costs a compile, and never a wrong result."""
+"""A compilation cache that is damaged or unwritable costs a compile, and never a wrong result."""
 
 from pathlib import Path
 
@@ -37,11 +37,15 @@ def test_a_damaged_entry_costs_one_compile_and_a_warning(tmp_path, damage):
     assert misses_of_a_start(tmp_path / "cache") == 0
 
 
-def test_a_stale_or_unwritable_cache_costs_a_compile_and_a_warning(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("error")
+def test_a_second_model_shares_the_folder_without_a_warning(tmp_path):
+    assert [misses_of_a_start(tmp_path, factor) for factor in (2, 3, 2, 3)] == [1, 1, 0, 0]
+
+
+def test_an_unwritable_cache_costs_a_compile_and_a_warning(tmp_path, monkeypatch):
     misses_of_a_start(tmp_path)
     (entry,) = tmp_path.glob("*-cache")
-    with pytest.warns(UserWarning, match="another model, options or version"):
-        assert misses_of_a_start(tmp_path, factor=3) == 1
+    misses_of_a_start(tmp_path, factor=3)
     with pytest.warns(UserWarning, match="cannot be written"):
         assert misses_of_a_start(entry / "under a file") == 1
     other = next(path for path in tmp_path.glob("*-cache") if path != entry).read_bytes()

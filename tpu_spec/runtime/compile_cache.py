@@ -78,13 +78,6 @@ def _with_checksums(folder: Path) -> Iterator[None]:
 
     with record_compiles(seal):
         yield
-    if {*map(_program_of, sealed)} & {*map(_program_of, before)}:
-        warnings.warn(
-            f"The compilation cache in {folder} was filled for another model, options or version,"
-            " so this one was compiled and added.",
-            StaleCacheWarning,
-            stacklevel=2,
-        )
 
 
 def _is_damaged(entry: Path) -> bool:
@@ -96,10 +89,6 @@ def _is_damaged(entry: Path) -> bool:
 
 def _entries(folder: Path) -> set[Path]:
     return set(folder.glob("*-cache"))
-
-
-def _program_of(entry: Path) -> str:
-    return entry.name.rsplit("-", 2)[0]
 
 
 def _checksum_file(entry: Path) -> Path:
