@@ -1,5 +1,6 @@
 """A grammar beside every rule that ends or prolongs an output, with speculation on."""
 
+import copy
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tests.engine import tiny
 from tpu_spec import Engine, SamplingParams
+from tpu_spec.models.tokenizer import Tokenizer
 
 JsonSchemaGrammar = pytest.importorskip("tpu_spec.integrations.llguidance").JsonSchemaGrammar
 pytestmark = pytest.mark.slow
@@ -71,6 +73,20 @@ def test_one_grammar_serves_many_requests(engine):
     params = [SamplingParams(seed=0), SamplingParams(seed=1, n=3)]
     outputs = [run(engine, grammar), *engine.generate(["a", "b"], params, grammars=[grammar] * 2)]
     assert [len(json.loads(x.text)["a"]) for output in outputs for x in output.outputs] == [3] * 5
+
+
+def test_tokens_past_the_models_vocabulary_are_left_out(engine, tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    layout = json.loads((tmp_path / "tokenizer.json").read_text())
+    layout["model"]["vocab"] |= {f"<{i}>": i for i in range(259, tiny.VOCAB)} | {'":': tiny.VOCAB}
+    layout["model"]["merges"] = [['"', ":"]]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(layout))
+    larger = copy.copy(engine)
+    larger.tokenizer = Tokenizer(tmp_path)
+    larger.tokenizer.backend.add_tokens(['{"', *(f"<added {i}>" for i in range(40))])
+    larger.tokenizer.backend.add_special_tokens(["<image>"])
+    assert larger.tokenizer.encode('{"a":')[::2] == [tiny.VOCAB + 1, tiny.VOCAB]
+    assert run(engine, JsonSchemaGrammar(larger, SCHEMA)).text == '{"a": "yyy"}'
 
 
 def test_an_empty_container_is_a_grammar_too(engine):

@@ -111,4 +111,20 @@ def _raise_if_failed(matcher: Any) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _convert(tokenizer: Tokenizer, vocab_size: int, eos_token_id: int) -> Any:
-    return llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=vocab_size, eos_token=eos_token_id)
+    layout = json.loads(tokenizer.to_json())
+    _drop_tokens_from(vocab_size, layout)
+    return llguidance.LLTokenizer(json.dumps(layout), n_vocab=vocab_size, eos_token=eos_token_id)
+
+
+def _drop_tokens_from(first_id: int, layout: dict[str, Any]) -> None:
+    """Takes what the model cannot write out of a `tokenizer.json`.
+
+    Masking it would not do: for a text that the schema fixes, llguidance allows only its usual tokens.
+    """
+    model = layout["model"]
+    layout["added_tokens"] = [token for token in layout["added_tokens"] if token["id"] < first_id]
+    if isinstance(model["vocab"], list):
+        del model["vocab"][first_id:]
+    elif dropped := {text for text, token_id in model["vocab"].items() if token_id >= first_id}:
+        model["vocab"] = {text: token_id for text, token_id in model["vocab"].items() if text not in dropped}
+        model["merges"] = [pair for pair in model.get("merges", ()) if not dropped & {*pair, "".join(pair)}]
