@@ -10,6 +10,7 @@ from tpu_spec import Engine, SamplingParams
 from tpu_spec.models.generation_config import sampling_defaults
 
 RECOMMENDED = {"temperature": 0.6, "top_k": 2, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
+RECOMMENDED |= {"frequency_penalty": 0.1, "presence_penalty": 1.5}
 
 
 def write(folder, name, settings):
@@ -21,7 +22,7 @@ def test_the_keys_that_vllm_reads_count_and_no_others(tmp_path):
     assert sampling_defaults(tmp_path) == {"temperature": 0.3}
     write(tmp_path, "generation_config.json", {"eos_token_id": 2})
     assert sampling_defaults(tmp_path) == {}
-    others = {"do_sample": False, "max_length": 20, "typical_p": 0.5, "presence_penalty": 1.5, "seed": 1}
+    others = {"do_sample": False, "max_length": 20, "typical_p": 0.5, "min_new_tokens": 3, "seed": 1}
     write(tmp_path, "generation_config.json", RECOMMENDED | others | {"max_new_tokens": 9})
     assert sampling_defaults(tmp_path) == RECOMMENDED | {"max_tokens": 9}
     assert sampling_defaults(tmp_path, "vllm") == {}

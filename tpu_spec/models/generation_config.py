@@ -15,6 +15,8 @@ _FIELDS = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "presence_penalty": "presence_penalty",
     "max_new_tokens": "max_tokens",
 }
 
