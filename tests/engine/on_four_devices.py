@@ -1,5 +1,6 @@
 """test_parallel.py runs this in a process with four CPU devices."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,11 +10,13 @@ import pytest
 from scripts.benchmarks import step_cost
 from tests.engine import tiny
 from tests.engine.plain_dflash import DRAFTERS
+from tests.engine.test_drafters_follow import assert_same_weights
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
 from tests.tpu_lowering import lowered_for_tpu
-from tpu_spec import Engine, SamplingParams
+from tpu_spec import EagleSpeculator, Engine, SamplingParams
 from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
@@ -51,6 +54,27 @@ def test_each_kind_of_draft_gives_the_same_drafts(tmp_path, target, kind):
     drafts, logits = propose_once(model, draft, mesh=tensor_parallel_mesh(3))
     assert drafts == expected[0]
     np.testing.assert_allclose(logits, expected[1], atol=1e-4)
+
+
+def test_a_head_follows_a_target_whose_mesh_has_explicit_axes(tmp_path, target):
+    config, tensors = tiny.eagle3_head()
+    folder = tiny.save(
+        tmp_path / "head", config, tiny.without(tensors, "lm_head.weight", "embed_tokens.weight")
+    )
+    mesh = jax.make_mesh((2,), ("tp",), (jax.sharding.AxisType.Explicit,))
+
+    def engine_for(model):
+        model = load_pretrained(model, None, None, "float32").model
+        params = jax.device_put(model.params, jax.NamedSharding(mesh, jax.P()))
+        tables = {"embedding": params.embedding, "lm_head": params.lm_head.weight}
+        head = EagleSpeculator.from_pretrained(folder, num_target_layers=2, **tables)
+        return Engine(dataclasses.replace(model, params=params), proposer=head), params
+
+    (engine, _), (expected, params) = map(engine_for, (target, tiny.write_model(tmp_path / "new", seed=5)))
+    with record_compiles() as compiles:
+        engine.update_weights(params)
+    assert compiles == []
+    assert_same_weights(engine, expected)
 
 
 def test_no_chip_holds_and_no_read_fetches_a_whole_matrix(target, head, monkeypatch):

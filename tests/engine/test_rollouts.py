@@ -1,6 +1,7 @@
 """Several samples, prefix caching, prompt logprobs and weight updates."""
 
 import dataclasses
+import tracemalloc
 
 import jax
 import numpy as np
@@ -60,6 +61,22 @@ def test_8_samples_share_one_prefill(engine, enable_prefix_caching):
     assert [output.outputs[index] for index in (0, 1, 7)] == [one.outputs[0] for one in expected]
     assert dataclasses.replace(output, outputs=output.outputs[:1]) == expected[0]
     assert len({tuple(sample.token_ids) for sample in output.outputs}) == 8
+
+
+def test_samples_share_their_requests_lists(engine):
+    stops, ids = [f"stop {i}" for i in range(200)], range(tiny.VOCAB)
+
+    def bytes_held(n, **fields):
+        params = SamplingParams(n=n, **fields)
+        tracemalloc.start()
+        engine.add_request(object(), PROMPT, params)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held
+
+    plain = bytes_held(100)
+    with_lists = bytes_held(100, stop=stops, allowed_token_ids=ids, logit_bias=dict.fromkeys(ids[:100], 1))
+    assert with_lists - plain < 100 * len(stops) * 2  # a pointer for each pair would take four times that
 
 
 def test_no_two_samples_of_neighbouring_seeds_share_a_seed():
@@ -167,6 +184,48 @@ def test_a_running_request_goes_on_under_the_new_weights(engine, tmp_path):
     output = finish(engine)
     (rest,) = engine.generate([PROMPT[:50] + start], dataclasses.replace(PARAMS, max_tokens=24 - len(start)))
     assert (len(start) > 1, output.token_ids) == (True, start + rest.token_ids)
+
+
+@pytest.mark.parametrize("num_steps", [1, 2, 4])
+def test_an_update_scores_the_whole_prompt_again(engine, tmp_path, num_steps):
+    """After one step nothing has been read, after two 800 positions, and after four tokens too."""
+    params = dataclasses.replace(PARAMS, prompt_logprobs=0)
+    engine.add_request(0, PROMPT, params)
+    for _ in range(num_steps):
+        engine.step()
+    engine.update_weights(tiny.write_model(tmp_path, seed=5))
+    assert_same_scores(finish(engine), engine.generate([PROMPT], params)[0])
+
+
+def test_an_update_scores_the_prompt_again_after_the_first_sample_has_ended(engine, tmp_path):
+    (whole,) = engine.generate([PROMPT[:50]], SamplingParams(seed=1, max_tokens=1))
+    params = SamplingParams(seed=1, n=2, max_tokens=24, prompt_logprobs=0, stop_token_ids=whole.token_ids)
+    engine.add_request(0, PROMPT[:50], params)
+    engine.step(), engine.step()
+    assert (engine.stats().num_finished["stop"], engine.stats().num_running) == (1, 1)
+    engine.update_weights(tiny.write_model(tmp_path, seed=5))
+    assert_same_scores(finish(engine), engine.generate([PROMPT[:50]], params)[0])
+
+
+def assert_same_scores(*outputs):
+    actual, expected = ([entry.logprob for entry in output.prompt_logprobs[1:]] for output in outputs)
+    assert actual == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "restart", ["update_weights", pytest.param("reset_prefix_cache", marks=pytest.mark.exhaustive)]
+)
+def test_a_restart_after_every_step_starves_no_request(engine, restart):
+    """The long prompt needs more passes than a usual round has, and the short one waits for its blocks."""
+    prompts, outputs = [PROMPT, PROMPT[:5], PROMPT[::-1]], {}
+    expected = engine.generate(prompts, PARAMS)
+    weights = engine._runner.programs.unflatten(engine._runner.weights).target
+    for index, prompt in enumerate(prompts):
+        engine.add_request(index, prompt, PARAMS)
+    for _ in range(30):
+        outputs |= {update.request_id: update.output.token_ids for update in engine.step() if update.output}
+        getattr(engine, restart)(*[weights] * (restart == "update_weights"))
+    assert outputs == {index: output.token_ids for index, output in enumerate(expected)}
 
 
 def test_a_new_drafter_changes_the_steps_and_not_the_text(engine, head, tmp_path):

@@ -61,6 +61,28 @@ def test_a_full_store_forgets_and_invents_nothing():
     assert all(token == wanted for token, wanted in kept)
 
 
+def test_a_scope_finds_only_its_own_entries_and_fills_as_many_whatever_its_words():
+    rng = np.random.default_rng(0)
+    sequences = rng.integers(0, VOCAB_SIZE, (100, 30)).tolist()
+    ours, theirs = (np.tile(rng.integers(1, 2**32, 4, np.uint32), (100, 1)) for _ in range(2))
+
+    def write(scopes):
+        empty = jnp.zeros(suffix_store.store_shape(20).shape, jnp.uint32)
+        return _remember(empty, *padded(sequences), np.full(100, 1), 4, scopes)
+
+    def read(store, scopes):
+        contexts = padded([sequence[:-1] for sequence in sequences])
+        return _recall(store, *contexts, 1, VOCAB_SIZE, scopes).continuation[:, 0].tolist()
+
+    assert len({np.count_nonzero(write(scopes)) for scopes in (ours, theirs, None)}) == 1
+    found = [(token, row[-1]) for token, row in zip(read(write(ours), ours), sequences, strict=True)]
+    assert sum(token == wanted for token, wanted in found) == sum(token >= 0 for token, _ in found) > 50
+    assert read(write(ours), theirs) == read(write(None), 0 * ours) == [-1] * 100
+    assert not write(0 * ours).any()
+    # The same text takes other places, so a guess at another scope's text is not the one that gets evicted.
+    assert not np.array_equal(write(ours) == 0, write(theirs) == 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "remembers"),

@@ -7,7 +7,7 @@ import pytest
 from tests.engine import tiny_tokenizers
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime import stop_strings
-from tpu_spec.runtime.text_stream import TextStream
+from tpu_spec.runtime.text_stream import text_streams
 
 BAD = "\N{REPLACEMENT CHARACTER}"
 TURN = tiny_tokenizers.SPECIAL.index("<|turn|>")
@@ -37,7 +37,7 @@ def ids(tokenizer, *parts):
 
 def stream(tokenizer, prompt, token_ids, stops=(), min_tokens=0):
     """Returns the released pieces, and how many tokens it took to stop, or None."""
-    text, pieces, count = TextStream(tokenizer, prompt, stops), [], None
+    text, pieces, count = text_streams(tokenizer, prompt, stops)(), [], None
     for index, token in enumerate(token_ids):
         if text.add(token, may_stop=index >= min_tokens):
             count = index + 1
@@ -119,15 +119,22 @@ def test_text_ends_before_the_first_stop_string(level, stops, min_tokens, expect
     assert "".join(pieces) == expected
 
 
-def test_stop_strings_that_overlap_themselves_are_found():
+def test_stop_strings_that_overlap_are_found_in_texts_that_share_their_tables():
     rng = random.Random(1)
-    for _ in range(2000):
-        stop, text = ("".join(rng.choices("ab", k=rng.randint(1, size))) for size in (6, 30))
-        search = stop_strings.StopStrings([stop])
-        for end in range(1, len(text) + 1):
-            assert search.feed(text[end - 1]) == (end - len(stop) if text[:end].endswith(stop) else None)
-            held = max(size for size in range(len(stop)) if text[:end].endswith(stop[:size]))
-            assert search.settled_length == end - held
+
+    def words(count, size):
+        return ["".join(rng.choices("ab", k=rng.randint(1, size))) for _ in range(count)]
+
+    for _ in range(1000):
+        stops = words(rng.randint(1, 4), 6)
+        shared = stop_strings.StopStrings(stops)
+        for text in words(2, 30):
+            search = stop_strings.StopSearch(shared)
+            for end in range(1, len(text) + 1):
+                starts = [end - len(stop) for stop in stops if text[:end].endswith(stop)]
+                assert search.feed(text[end - 1]) == min(starts, default=None)
+                held = [n for stop in stops for n in range(len(stop)) if text[:end].endswith(stop[:n])]
+                assert search.settled_length == end - max(held)
 
 
 class CountingText(str):

@@ -20,6 +20,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
 from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.models.rope import rotate
+from tpu_spec.models.target_copies import TargetCopy
 
 # Jitted so that a layer is traced once for each kind of attention.
 _run_block = jax.jit(run_block, static_argnames=("config", "attention", "window"))
@@ -38,6 +39,7 @@ class DFlashConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    target_copies: tuple[TargetCopy, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

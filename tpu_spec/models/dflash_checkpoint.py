@@ -50,8 +50,9 @@ def read_dflash(
     if "lm_head.weight" in tensors:
         lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
     else:
-        rows = head_checkpoint.target_rows(reader, target, target_ids, embedding)
+        rows, copies = head_checkpoint.target_rows(reader, target, target_ids, embedding)
         lm_head = head_checkpoint.shared("lm_head", rows, width, target_width)
+        config = dataclasses.replace(config, target_copies=copies)
     index = None
     if target_ids is not None:
         outside = columns.width * len(columns.parts)

@@ -16,6 +16,7 @@ from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
 from tpu_spec.models.parallel import as_whole_rows
+from tpu_spec.models.target_copies import TargetCopy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class HeadConfig:
     norm_before_residual: bool = False
     feeds_back_normed: bool = False
     logit_scale: float = 1.0
+    target_copies: tuple[TargetCopy, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 class HeadWeights(NamedTuple):

@@ -1,11 +1,10 @@
 """Reads a head from a published EAGLE, EAGLE-3 or MTP checkpoint, and checks that it fits its target."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.models import parallel
@@ -13,12 +12,14 @@ from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.head import HeadConfig, HeadWeights
 from tpu_spec.models.head_config import read_head_config
-from tpu_spec.models.layers import Linear, lm_head_of
+from tpu_spec.models.layers import Linear
 from tpu_spec.models.settings import Settings
+from tpu_spec.models.target_copies import TargetCopy, copy_rows
 from tpu_spec.models.weights import WeightReader, read_block, refuse_unread
 
 # What training keeps beside a head, and norms that the config may turn off.
 _UNUSED_TENSORS = ("verifier_", "t2d", "input_norm.weight", "fc_norm.")
+_MIMO_LAYER = "model.mtp_layers.0"
 
 
 class HeadTarget(NamedTuple):
@@ -70,7 +71,9 @@ def read_eagle(
     if "lm_head.weight" in tensors:
         lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
     else:
-        lm_head = shared("lm_head", target_rows(reader, target, target_ids, embedding), width, target_width)
+        rows, copies = target_rows(reader, target, target_ids, embedding)
+        lm_head = shared("lm_head", rows, width, target_width)
+        config = dataclasses.replace(config, target_copies=copies)
 
     if is_eagle3:
         count = len(config.aux_layers)
@@ -94,6 +97,12 @@ def read_eagle(
     return config, HeadWeights(embedding=embedding, blocks=blocks, lm_head=lm_head, draft_index=index, **ends)
 
 
+def mtp_prefix(names: Iterable[str], num_layers: int) -> str:
+    """Returns where a model with these tensors keeps its first MTP layer, if it has one."""
+    is_mimo = any(name.startswith("model.mtp_layers.") for name in names)
+    return _MIMO_LAYER if is_mimo else f"model.layers.{num_layers}"
+
+
 def read_mtp(
     reader: WeightReader, raw_config: Mapping[str, Any], target: HeadTarget
 ) -> tuple[HeadConfig, HeadWeights]:
@@ -105,8 +114,8 @@ def read_mtp(
     vocab_size, width, num_layers = target.vocab_size, target.embedding.shape[1], len(block.windows)
     check_fit("vocab_size", block.vocab_size, vocab_size)
     check_fit("hidden_size", block.hidden_size, width)
-    is_mimo = any(name.startswith("model.mtp_layers.") for name in tensors.unread)
-    prefix = "model.mtp_layers.0" if is_mimo else f"model.layers.{num_layers}"
+    prefix = mtp_prefix(tensors.unread, num_layers)
+    is_mimo = prefix == _MIMO_LAYER
     names = (
         ("input_proj", "token_layernorm", "hidden_layernorm", "final_layernorm")
         if is_mimo
@@ -119,20 +128,24 @@ def read_mtp(
         if f"{own_embedding}.weight" in tensors
         else target.embedding
     )
+    lm_head, copies = (
+        (reader.linear({own_lm_head: reader.split(vocab_size)}, width), ())
+        if f"{own_lm_head}.weight" in tensors
+        else target_rows(reader, target, None, embedding)
+    )
     config = HeadConfig(
         method="mtp",
         block=dataclasses.replace(block, windows=(None,)),
         aux_layers=() if Settings(raw_config).flag("mtp_reads_normed_state") else (num_layers,),
         state_first=is_mimo,
         feeds_back_normed=True,
+        target_copies=copies,
     )
     weights = HeadWeights(
         embedding=embedding,
         fc=reader.linear({fc: width}, 2 * width),
         blocks=(read_block(reader, block, prefix),),
-        lm_head=reader.linear({own_lm_head: reader.split(vocab_size)}, width)
-        if f"{own_lm_head}.weight" in tensors
-        else target_rows(reader, target, None, embedding),
+        lm_head=lm_head,
         token_norm=reader.weight(token_norm, width),
         state_norm=reader.weight(state_norm, width),
         final_norm=reader.weight(final_norm, width),
@@ -143,25 +156,25 @@ def read_mtp(
 
 def target_rows(
     reader: WeightReader, target: HeadTarget, target_ids: np.ndarray | None, embedding: jax.Array
-) -> Linear | None:
-    """Returns the target's LM head for these ids. None means that the head's `embedding` is just that."""
+) -> tuple[Linear | None, tuple[TargetCopy, ...]]:
+    """Returns the target's LM head for these ids, and how it was copied if it had to be.
+
+    None means that the head's `embedding` is just that.
+    """
     if target_ids is None:
         if target.lm_head.weight.dtype == reader.dtype if target.lm_head else embedding is target.embedding:
-            return target.lm_head
+            return target.lm_head, ()
         target_ids = np.arange(target.vocab_size)
     part = jax.ShapeDtypeStruct(
         (target.embedding.shape[1], reader.split(len(target_ids)).width), reader.dtype
     )
     like: Any = parallel.joined(part, reader.mesh, 1)
     if not reader.has_values:
-        return Linear(like)
-
-    def take_rows(target: HeadTarget, ids: jax.Array) -> jax.Array:
-        return jnp.take(lm_head_of(target).weight, ids, axis=1, mode="clip").astype(reader.dtype)
-
+        return Linear(like), ()
     ids = reader.integers(np.resize(target_ids, like.shape[1]).astype(np.int32))
-    with jax.set_mesh(None):  # the caller's may have explicit axes
-        return Linear(jax.jit(take_rows, out_shardings=like.sharding)(target, ids))
+    source = target.lm_head.weight if target.lm_head else target.embedding
+    copy = copy_rows(source, ids, like, is_embedding=target.lm_head is None)
+    return Linear(copy.array), (copy,)
 
 
 def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.ndarray:  # i32[V]

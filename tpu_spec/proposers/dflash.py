@@ -20,7 +20,7 @@ from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.proposers.pretrained import open_draft
+from tpu_spec.proposers.pretrained import copies_from_given, open_draft
 
 
 class DFlashSpeculator(Proposer):
@@ -45,7 +45,7 @@ class DFlashSpeculator(Proposer):
     ) -> None:
         self.params, self.method = weights, "dflash" if weights.markov_in is None else "dspark"
         self.aux_layers, self.max_speculative_tokens = config.aux_layers, config.max_drafts
-        self._config, self._mesh = config, mesh
+        self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
         sizes = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
         kind = TpuContextAttention if platform == "tpu" else ContextAttention
         self._attention = kind(**{x.name: getattr(sizes, x.name) for x in dataclasses.fields(sizes)})
@@ -65,7 +65,9 @@ class DFlashSpeculator(Proposer):
         reader, settings, target = open_draft(name, embedding, lm_head, num_target_layers, dtype, config)
         if not is_dflash(settings):
             raise ValueError(f"The config.json of {os.fspath(name)!r} names neither DFlash nor DSpark.")
-        return cls(*read_dflash(reader, settings, target), platform=reader.platform, mesh=reader.mesh)
+        drafter = cls(*read_dflash(reader, settings, target), platform=reader.platform, mesh=reader.mesh)
+        drafter.target_copies = copies_from_given(drafter.target_copies, target, embedding, lm_head)
+        return drafter
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)

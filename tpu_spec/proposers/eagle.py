@@ -15,7 +15,7 @@ from tpu_spec.models.layers import attention_for
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.proposers.pretrained import open_draft
+from tpu_spec.proposers.pretrained import copies_from_given, open_draft
 
 
 class EagleSpeculator(Proposer):
@@ -38,7 +38,7 @@ class EagleSpeculator(Proposer):
         mesh: jax.sharding.Mesh | None = None,
     ) -> None:
         self.params, self.method, self.aux_layers = weights, config.method, config.aux_layers
-        self._config, self._mesh = config, mesh
+        self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
         self._attention = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
 
     @classmethod
@@ -73,7 +73,9 @@ class EagleSpeculator(Proposer):
         head_config, weights = read(reader, settings, target)
         if method not in (None, head_config.method):
             raise ValueError(f"{method=}, but {os.fspath(name)!r} is an {head_config.method} head.")
-        return cls(head_config, weights, platform=reader.platform, mesh=reader.mesh)
+        head = cls(head_config, weights, platform=reader.platform, mesh=reader.mesh)
+        head.target_copies = copies_from_given(head.target_copies, target, embedding, lm_head)
+        return head
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:
         return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)

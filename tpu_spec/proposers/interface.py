@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
+
+SCOPE_WORDS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,9 @@ class TargetStep:
     next_prefill_tokens: jax.Array  # i32[B]: the first token of the next chunk; read elsewhere
     max_drafts: jax.Array | None = None  # i32[B]: the most that each request can use
     token_ids: jax.Array | None = None  # i32[B, L]: each whole sequence, for a proposer without a cache
+    # u32[B, SCOPE_WORDS], random. What a proposer keeps of one request may serve only those with the same
+    # words, and a row of zeros shares with none. None means that all requests have one owner.
+    scopes: jax.Array | None = None
     is_prefill: bool = False
     block_size: int
     max_model_len: int
@@ -56,7 +62,8 @@ class TargetStep:
 class Proposer(abc.ABC):
     """A proposer with a KV cache. It runs inside the fused step, after every target pass.
 
-    Its cache has as many blocks as the target's, and uses the same block tables.
+    Its cache has as many blocks as the target's, and uses the same block tables. One that keeps anything else
+    from one request for another must honour `TargetStep.scopes`.
 
     Attributes:
         params: a pytree of weights. It is passed back to `propose`, so that it is not compiled in.
@@ -65,12 +72,14 @@ class Proposer(abc.ABC):
         supports_prefix_caching: whether requests may share its blocks, so that a first chunk may start past
             position 0. A block's entries must depend only on the tokens up to the one after it, and `propose`
             must never write before the step's first position.
+        target_copies: those of `params` that were made from the target's, and so follow a weight update.
     """
 
     params: Any = ()
     aux_layers: tuple[int, ...] = ()
     max_speculative_tokens: int | None = None
     supports_prefix_caching: bool = False
+    target_copies: tuple[TargetCopy, ...] = ()
 
     @abc.abstractmethod
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:

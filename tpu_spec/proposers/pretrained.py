@@ -1,6 +1,8 @@
 """Opens a drafter's checkpoint for a caller who has their own target."""
 
+import dataclasses
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.settings import with_overrides
+from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import WeightReader
 from tpu_spec.proposers.adapters import target_weights
 
@@ -33,3 +36,15 @@ def open_draft(
         embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers
     )
     return WeightReader(checkpoint.Tensors(folder), dtype, jax.default_backend(), mesh), settings, target
+
+
+def copies_from_given(
+    copies: tuple[TargetCopy, ...], target: HeadTarget, embedding: Any, lm_head: Any
+) -> tuple[TargetCopy, ...]:
+    """Traces a drafter's arrays back to the caller's own, which `open_draft` may have moved to its mesh."""
+    for moved, given in ((target.embedding, embedding), (target.lm_head and target.lm_head.weight, lm_head)):
+        if moved is not given:
+            source = weakref.ref(given)
+            traced = (dataclasses.replace(x, source=source) if x.source() is moved else x for x in copies)
+            copies = (*traced, TargetCopy(moved, source))
+    return copies

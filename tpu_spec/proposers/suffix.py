@@ -19,8 +19,8 @@ class SuffixProposer(Proposer):
     """Copies what followed the longest match of the sequence's end, in itself or in earlier outputs.
 
     Attributes:
-        store_tokens: about how many tokens of earlier outputs are kept, at 40 bytes each. The store lets one
-            request's speed reveal another's text, and 0 turns it off. It serves "coupled" only: under the
+        store_tokens: about how many tokens of earlier outputs are kept, at 40 bytes each. 0 turns the store
+            off. A request reads only the outputs of its own scope. The store serves "coupled" only: under the
             other methods a repeated seed would be drafted what its own noise produced, which is a bias.
         sure_match: beside another drafter, the lookup drafts where its match has at least this many tokens.
     """
@@ -53,14 +53,18 @@ class SuffixProposer(Proposer):
         uses_store = self.store_tokens > 0 and sampler.method == "coupled"
         if uses_store:
             max_new = 1 if step.is_prefill else step.input_ids.shape[1]
-            store = suffix_store.remember(store, step.token_ids, lengths, step.num_sampled, max_new)
+            store = suffix_store.remember(
+                store, step.token_ids, lengths, step.num_sampled, max_new, step.scopes
+            )
         if num_drafts == 0:
             return jnp.zeros((len(lengths), 0), jnp.int32), jnp.zeros(len(lengths), bool), store
         length, drafts = longest_match(step.token_ids, lengths, suffix_store.MAX_CONTEXT, num_drafts)
         if uses_store:
             if sampler.meta.vocab_size is None:
                 raise ValueError("The store of earlier outputs needs metadata that was given its vocab_size.")
-            stored = suffix_store.recall(store, step.token_ids, lengths, num_drafts, sampler.meta.vocab_size)
+            stored = suffix_store.recall(
+                store, step.token_ids, lengths, num_drafts, sampler.meta.vocab_size, step.scopes
+            )
             drafts = jnp.where((stored.length > length)[:, None], stored.continuation, drafts)
             length = jnp.maximum(length, stored.length)
         has_room = jnp.arange(num_drafts)[None] < step.room_for_drafts[:, None]

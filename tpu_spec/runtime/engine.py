@@ -31,8 +31,9 @@ from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
+from tpu_spec.runtime.scopes import Scopes
 from tpu_spec.runtime.stats import EngineStats
-from tpu_spec.runtime.weight_updates import Checkpoints, updated_weights
+from tpu_spec.runtime.weight_updates import Checkpoints, Followers, updated_weights
 
 
 class Engine:
@@ -54,7 +55,7 @@ class Engine:
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        model = with_auto_axes(model)
+        given_params, model = model.params, with_auto_axes(model)
         config = EngineConfig(**options).for_context(model.context_length)
         self.tokenizer = tokenizer
         # A model can never write an end token that lies outside its vocabulary.
@@ -66,8 +67,10 @@ class Engine:
             warnings.warn(
                 f"num_speculative_tokens={k}, but the drafter gives at most {most_drafts}.", stacklevel=2
             )
-        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, _source_of_seeds(seed, model))
+        seeds, self._scopes = _source_of_seeds(seed, model), Scopes(_entropy(model))
+        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, seeds, self._scopes)
         self._checkpoints: Checkpoints | None = None
+        self._followers = Followers.of(self._runner.programs, given_params, proposer)
         self._scheduler = Scheduler(self._runner)
         self._is_streaming = False
         # One guards who may join the queue, and the other the device. Neither waits for the other.
@@ -151,7 +154,8 @@ class Engine:
     def update_weights(self, weights: Any = None, *, draft: Any = None) -> None:
         """Replaces the target's weights, the drafter's, or both. Nothing is compiled, and no cache survives.
 
-        Unfinished requests keep their tokens, and go on under the new weights.
+        Unfinished requests keep their tokens, and go on under the new weights, which also score their
+        prompts.
 
         Args:
             weights: a pytree like `Model.params`. After `from_pretrained`, also a folder, a hub name, or a
@@ -163,10 +167,13 @@ class Engine:
         """
         with self._step_lock, usual_numerics():
             runner = self._runner
-            updated = updated_weights(runner.programs, runner.weights, self._checkpoints, weights, draft)
+            updated = updated_weights(
+                runner.programs, runner.weights, self._followers, self._checkpoints, weights, draft
+            )
             self._scheduler.restart()
+            self._scheduler.score_prompts_anew()
             runner.clear()
-            runner.weights = updated
+            runner.weights, self._followers = updated
 
     def reset_prefix_cache(self) -> None:
         """Forgets what earlier requests have left: their KV blocks, and the outputs that "suffix" keeps."""
@@ -216,7 +223,7 @@ class Engine:
         requests = []
         for index, request in enumerate(zip(prompt_list, *columns, strict=True)):
             try:
-                requests.append(self._intake.accept(index, *request))
+                requests.append(self._intake.accept(index, *request, scope=self._scopes.owner))
             except ValueError as error:
                 raise ValueError(f"Request {index}: {error}") from None
         return self._run(requests)
@@ -229,8 +236,12 @@ class Engine:
         *,
         grammar: Grammar | None = None,
         extra_inputs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> None:
         """Queues a request for `step` to run. Any thread may call this.
+
+        Requests share KV blocks and the outputs that "suffix" keeps only if they name the same `cache_salt`,
+        since the speed of one then shows what the others hold. With None it shares with no other request.
 
         Raises:
             ValueError: naming the field that cannot be served, or if an unfinished request has this id.
@@ -238,7 +249,8 @@ class Engine:
         """
         self._check_may_join(request_id)  # before the work of reading the prompt
         params = self.default_sampling_params if params is None else params
-        request = self._intake.accept(request_id, prompt, params, grammar, extra_inputs)
+        scope = self._scopes.of_salt(cache_salt)
+        request = self._intake.accept(request_id, prompt, params, grammar, extra_inputs, scope=scope)
         with self._queue_lock:
             self._check_may_join(request_id)
             self._scheduler.add(request)
@@ -306,10 +318,15 @@ class Engine:
 def _source_of_seeds(seed: int | None, model: Model) -> random.Random:
     if seed is not None:
         return random.Random(parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64)
+    return random.Random(_entropy(model))
+
+
+def _entropy(model: Model) -> bytes:
+    """Returns the same random bytes on each of the model's hosts."""
     entropy = np.frombuffer(secrets.token_bytes(32), np.int32)
     if model.mesh is not None and model.mesh.is_multi_process:
         entropy = from_first_host(entropy)
-    return random.Random(entropy.tobytes())
+    return entropy.tobytes()
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     token_ids: jax.Array  # i32[S, max_model_len]
     length: jax.Array  # i32[S]; while decoding, the last token is not in the cache yet
     meta: TPUSupportedSamplingMetadata
+    scope: jax.Array  # u32[S, SCOPE_WORDS]; see `TargetStep.scopes`
 
 
 class Chunk(NamedTuple):
@@ -309,6 +310,7 @@ class FusedStep:
             next_prefill_tokens=requests.token_ids[rows, batch.sequence_lengths],
             max_drafts=jnp.where(is_decoding, tokens_left - 1, 0),
             token_ids=requests.token_ids,
+            scopes=requests.scope,
             is_prefill=is_prefill,
             block_size=self.config.block_size,
             max_model_len=self.config.max_model_len,

@@ -46,7 +46,7 @@ class Generation:
         self,
         request_id: Hashable,
         prompt: np.ndarray,  # i32[T]
-        params: SamplingParams,  # with `max_tokens` and `seed` set
+        params: SamplingParams,  # with `max_tokens` set; all of a request's samples hold the same one
         *,
         pack: Callable[[Sequence[int]], HostBatch],  # the parameters as arrays, after this output
         eos_token_ids: Sequence[int],
@@ -56,15 +56,16 @@ class Generation:
         extra_inputs: Mapping[str, np.ndarray],
         index: int = 0,
         prefix_keys: PrefixKeys | None = None,  # None: it shares no KV blocks
+        proposer_scope: bytes | None = None,  # see `TargetStep.scopes`
     ) -> None:
         self.request_id, self.index, self.prompt, self.params = request_id, index, prompt, params
         self.grammar, self.extra_inputs, self.prefix_keys = grammar, extra_inputs, prefix_keys
-        self._pack = pack
-        self._packed: HostBatch | None = pack(())  # now, since packing is what checks the capacities
+        self.proposer_scope, self._pack = proposer_scope, pack
+        self._packed = None if index else pack(())  # once now, since packing is what checks the capacities
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
         self._new_text = new_text
         self.token_ids: list[int] = []
-        self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = None  # unless this sample scores the prompt
         self._logprobs: list[TokenLogprobs] = []
         self._num_seen_by_grammar = 0
         self.published = Progress(0, 0, (0,) * num_drafts, (0,) * num_drafts)
@@ -113,8 +114,8 @@ class Generation:
     @property
     def first_position_to_score(self) -> int | None:
         """Where the prompt's logprobs need the model's output next, if they still do."""
-        is_scoring = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompt)
-        return len(self.prompt_logprobs) - 1 if is_scoring else None
+        num_entries = len(self.prompt_logprobs or ())
+        return num_entries - 1 if 0 < num_entries < len(self.prompt) else None
 
     def fail(self, error: str) -> None:
         self._finish_reason, self._error = "error", error
@@ -129,7 +130,7 @@ class Generation:
 
     def record_prompt_logprobs(self, positions: range, logprobs: Logprobs) -> None:
         """Row i of `logprobs` is for the token that follows `positions[i]`."""
-        if (first := self.first_position_to_score) is not None:
+        if self.prompt_logprobs and (first := self.first_position_to_score) is not None:
             wanted = range(first, min(positions.stop, len(self.prompt) - 1))
             self.prompt_logprobs += [_entry(logprobs, place - positions.start) for place in wanted]
 
@@ -182,10 +183,11 @@ class Generation:
             output=None,
         )
 
-    def completion(self) -> Completion:
+    def completion(self, prompt_token_ids: Sequence[int] = ()) -> Completion:
+        """Samples that are given one list of the prompt's ids share its integers."""
         assert self._finish_reason is not None
         return Completion(
-            prompt_token_ids=self.prompt.tolist(),
+            prompt_token_ids=list(prompt_token_ids) or self.prompt.tolist(),
             token_ids=self.token_ids,
             text=self._text.text if self._text else "",
             finish_reason=self._finish_reason,

@@ -1,11 +1,9 @@
 """What the engine needs of a grammar library, and how a grammar meets a request's rules for ending."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any, Protocol
 
 import numpy as np
-
-from tpu_spec.metadata.params import SamplingParams
 
 
 class Grammar(Protocol):
@@ -30,11 +28,11 @@ class RequestGrammar:
     """The caller's grammar, as one output sequence follows it.
 
     Attributes:
-        stop_strings: those of the request's that apply under this grammar.
+        allows_stop_strings: whether the request's apply under this grammar.
     """
 
     def __init__(
-        self, grammar: Any, params: SamplingParams, eos_token_ids: Sequence[int], vocab_size: int
+        self, grammar: Any, stop_token_ids: Set[int], eos_token_ids: Sequence[int], vocab_size: int
     ) -> None:
         methods = [getattr(grammar, name, None) for name in ("fill_bitmasks", "accept")]
         if isinstance(grammar, type) or not all(map(callable, methods)):
@@ -45,8 +43,8 @@ class RequestGrammar:
         self._grammar: Grammar = grammar.fork() if hasattr(grammar, "fork") else grammar
         self._complete_token: int | None = getattr(grammar, "eos_token_id", None)
         self._eos_token_ids, self._vocab_size = eos_token_ids, vocab_size
-        self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
-        self.stop_strings = tuple(params.stop or ()) if self._complete_token is None else ()
+        self._stop_token_ids = stop_token_ids
+        self.allows_stop_strings = self._complete_token is None
 
     def fill_bitmasks(self, draft_token_ids: Sequence[int], bitmasks: np.ndarray) -> None:
         self._grammar.fill_bitmasks(draft_token_ids, bitmasks)

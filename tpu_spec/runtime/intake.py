@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import random
-import secrets
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Hashable, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar, RequestGrammar
 from tpu_spec.runtime.request import HostRequest
-from tpu_spec.runtime.text_stream import TextStream
+from tpu_spec.runtime.scopes import Scopes
+from tpu_spec.runtime.text_stream import text_streams
 
 Prompt = str | Sequence[int]
 
@@ -38,6 +38,7 @@ class Intake:
     tokenizer: Tokenizer | None
     eos_token_ids: tuple[int, ...]
     seeds: random.Random  # for unseeded requests; in the same state on every host
+    scopes: Scopes
 
     def accept(
         self,
@@ -46,6 +47,8 @@ class Intake:
         params: SamplingParams,
         grammar: Grammar | None,
         extra_inputs: Mapping[str, Any] | None,
+        *,
+        scope: bytes | None,  # None: it shares with no other request
     ) -> HostRequest:
         """Raises a `ValueError` that names the field, if the request cannot be served."""
         if not isinstance(params, SamplingParams):
@@ -66,53 +69,66 @@ class Intake:
         }
         room, prompt_ids = self.step.config.max_model_len - len(token_ids), token_ids.tolist()
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
-        scope, samples = self._scope_of_sharing(params.n, bool(extras)), []
-        for index, guide in enumerate(self._grammars(grammar, params)):
-            own_params = dataclasses.replace(
-                params,
-                n=1,
-                max_tokens=min(params.max_tokens or room, room),
-                seed=seed_of_sample(seed, index),
-                prompt_logprobs=None if index else params.prompt_logprobs,
-            )
-            stops = guide.stop_strings if guide else params.stop or ()
-            new_text = None
-            if self.tokenizer:
-                new_text = functools.partial(TextStream, self.tokenizer, prompt_ids, stops)
-            sample = Generation(
+        stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
+        guides = self._grammars(grammar, params.n, stop_token_ids)
+        stops = () if guides[0] and not guides[0].allows_stop_strings else params.stop or ()
+        block_scope, proposer_scope = self._scopes_of_sharing(scope, params.n, bool(extras))
+        # One of each for all the samples, so that no list is copied n times.
+        new_text = text_streams(self.tokenizer, prompt_ids, stops) if self.tokenizer else None
+        params = dataclasses.replace(
+            params, n=1, max_tokens=min(params.max_tokens or room, room), seed=seed, stop=None
+        )
+        block_size = self.step.config.block_size
+        samples = [
+            Generation(
                 request_id,
                 token_ids,
-                own_params,
+                params,
                 index=index,
-                pack=functools.partial(self._pack, own_params, token_ids),
+                pack=functools.partial(self._pack, params, token_ids, seed_of_sample(seed, index)),
                 eos_token_ids=self.eos_token_ids,
                 num_drafts=self.step.num_drafts,
                 new_text=new_text,
                 grammar=guide,
                 extra_inputs=extras,
-                prefix_keys=None if scope is None else PrefixKeys(scope, self.step.config.block_size),
+                prefix_keys=None if block_scope is None else PrefixKeys(block_scope, block_size),
+                proposer_scope=proposer_scope,
             )
-            samples.append(sample)
-        return HostRequest(samples)
-
-    def _scope_of_sharing(self, n: int, has_extra_inputs: bool) -> bytes | None:
-        """A request that may share KV blocks with no other still shares them between its own samples."""
-        if not self.step.can_share_blocks:
-            return None
-        if self.step.config.enable_prefix_caching and not has_extra_inputs:
-            return b""
-        return secrets.token_bytes(16) if n > 1 else None
-
-    def _grammars(self, grammar: Grammar | None, params: SamplingParams) -> Sequence[RequestGrammar | None]:
-        if grammar is None:
-            return [None] * params.n
-        try:
-            copies = [grammar, *(copy.deepcopy(grammar) for _ in range(1, params.n))]
-        except Exception as error:  # the caller's code
-            raise ValueError(f"n={params.n} needs a grammar that copy.deepcopy can copy: {error}") from None
-        return [
-            RequestGrammar(one, params, self.eos_token_ids, self.step.target.vocab_size) for one in copies
+            for index, guide in enumerate(guides)
         ]
+        request = HostRequest(samples)
+        request.score_prompt_anew()
+        return request
+
+    def _scopes_of_sharing(
+        self, scope: bytes | None, n: int, has_extra_inputs: bool
+    ) -> tuple[bytes | None, bytes | None]:
+        """Returns the scope of a request's KV blocks, and that of what the proposer keeps of it.
+
+        A request that shares with no other still shares between its samples, and finds its own blocks again
+        after a preemption.
+        """
+        private = self.scopes.new_private()
+        between_samples = private if n > 1 else None
+        if not self.step.can_share_blocks:
+            of_blocks = None
+        elif self.step.config.enable_prefix_caching and not has_extra_inputs:
+            of_blocks = scope or private
+        else:
+            of_blocks = between_samples
+        return of_blocks, scope or between_samples
+
+    def _grammars(
+        self, grammar: Grammar | None, n: int, stop_token_ids: Set[int]
+    ) -> Sequence[RequestGrammar | None]:
+        if grammar is None:
+            return [None] * n
+        try:
+            copies = [grammar, *(copy.deepcopy(grammar) for _ in range(1, n))]
+        except Exception as error:  # the caller's code
+            raise ValueError(f"{n=} needs a grammar that copy.deepcopy can copy: {error}") from None
+        vocab_size = self.step.target.vocab_size
+        return [RequestGrammar(one, stop_token_ids, self.eos_token_ids, vocab_size) for one in copies]
 
     def _token_ids(self, prompt: Any, min_tokens: int) -> np.ndarray:  # i32[T]
         limit = self.step.config.max_model_len
@@ -131,10 +147,10 @@ class Intake:
             )
         return prompt
 
-    def _pack(self, params: SamplingParams, prompt: Any, output: Sequence[int]) -> HostBatch:
+    def _pack(self, params: SamplingParams, prompt: Any, seed: int, output: Sequence[int]) -> HostBatch:
         batch = HostBatch(1, self.step.target.vocab_size, self.step.config.request_capacities)
-        if params.prompt_logprobs is not None:  # the prefill gives those, and not the sampler
-            params = dataclasses.replace(params, prompt_logprobs=None)
+        # The prefill gives the prompt's logprobs, and not the sampler.
+        params = dataclasses.replace(params, seed=seed, prompt_logprobs=None)
         batch.add(
             0, params, eos_token_ids=self.eos_token_ids, prompt_token_ids=prompt, output_token_ids=output
         )

@@ -15,6 +15,7 @@ from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
+from tpu_spec.proposers.interface import SCOPE_WORDS
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State, Weights
 
 # Profiles, the recompile guard and the files of the compilation cache show a program under this name.
@@ -75,6 +76,10 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
 
 def _integers(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def _words(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.uint32)
 
 
 def _booleans(*shape: int) -> Any:
@@ -173,6 +178,7 @@ class Programs:
             token_ids=_integers(count, self._config.max_model_len),
             length=_integers(count),
             meta=metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities),
+            scope=_words(count, SCOPE_WORDS),
         )
 
     @functools.cached_property

@@ -11,6 +11,7 @@ from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
+from tpu_spec.proposers.interface import SCOPE_WORDS
 from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
@@ -41,7 +42,7 @@ class Runner:
             self._executables[name] = self.programs[name].compile()
         return self._executables[name]
 
-    def admit(self, slot: int, token_ids: np.ndarray, batch: HostBatch) -> None:
+    def admit(self, slot: int, token_ids: np.ndarray, batch: HostBatch, scope: bytes | None) -> None:
         tables = {
             name: self._input(name, batch.tables[name]) if name in batch.tables else self._constant(0, shape)
             for name, shape in batch.shapes.items()
@@ -52,13 +53,14 @@ class Runner:
             TPUSupportedSamplingMetadata(
                 self._input("settings", batch.packed), Tables(**tables), batch.vocab_size, batch.capacities
             ),
+            self._input("scope", np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.uint32)[None]),
         )
         self._state = self._executable("admit")(self._take_state(), self._integers("slot", [slot]), request)
 
     def start_without_prefill(self, prompts: np.ndarray, batch: HostBatch) -> None:  # i32[B, T]
         """Makes the first B slots decode from whatever the cache holds, which is enough to time a step."""
         for slot, prompt in enumerate(prompts):
-            self.admit(slot, prompt, batch)
+            self.admit(slot, prompt, batch, None)
         state, is_decoding = self._take_state(), np.arange(self._config.max_num_seqs) < len(prompts)
         state = state._replace(slots=state.slots._replace(is_decoding=self._put(is_decoding)))
         self._state = jax.block_until_ready(state)

@@ -6,6 +6,7 @@ Nothing here depends on timing, so hosts that are given the same requests dispat
 import collections
 import copy
 import dataclasses
+import itertools
 import operator
 import threading
 from collections.abc import Hashable, Sequence
@@ -84,6 +85,7 @@ class Scheduler:
         self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._unread: collections.deque[_Call] = collections.deque()
         self._updates: list[tuple[Generation, Progress, StreamUpdate]] = []
+        self._has_to_catch_up = False
         self._stats = EngineStats(
             num_blocks=self._blocks.num_free,
             num_free_blocks=self._blocks.num_free,
@@ -149,20 +151,31 @@ class Scheduler:
                 for generation in request.samples:
                     generation.roll_back()
             self._waiting = collections.deque(x for one in self.requests.values() for x in one.unfinished)
+            self._has_to_catch_up = bool(self._waiting)
+
+    def score_prompts_anew(self) -> None:
+        """Call this right after `restart`."""
+        with self._waiting_lock:
+            for request in self.requests.values():
+                request.score_prompt_anew()
 
     def _run_round(self) -> None:
+        """The round after a restart prefills to the end and waits for its own results. Otherwise frequent
+        restarts would each drop the work in flight, and no request would ever get a token.
+        """
+        catches_up, self._has_to_catch_up = self._has_to_catch_up, False
         self._end_aborted()
         if self._waiting:
             self.time_steps()
         self._make_room()
         num_older_calls = len(self._unread)
-        self._prefill()
+        self._prefill(None if catches_up else self._config.max_num_seqs)
         if any(running.generation.grammar for running in self._decoding()):
             # A grammar's masks follow from the latest tokens and drafts, so the host has to catch up.
             self._read(len(self._unread))
             num_older_calls = 0
         self._decode()
-        self._read(num_older_calls)
+        self._read(len(self._unread) if catches_up else num_older_calls)
         if not self._running:
             self._unread.clear()
 
@@ -228,7 +241,7 @@ class Scheduler:
                 generation.fail(str(error))
                 self._publish(generation)
                 return
-            self._runner.admit(running.slot, *inputs)
+            self._runner.admit(running.slot, *inputs, generation.proposer_scope)
 
     def _cached_prefix(self, running: _Running) -> list[int] | None:
         """Returns None while another sample is still to compute the next block, which is worth the wait."""
@@ -248,9 +261,9 @@ class Scheduler:
     def _decoding(self) -> list[_Running]:
         return [running for running in self._running.values() if running.is_prefilled]
 
-    def _prefill(self) -> None:
-        """Runs a bounded number of passes, so that a long prompt does not hold up decoding."""
-        for _ in range(self._config.max_num_seqs):
+    def _prefill(self, max_passes: int | None) -> None:
+        """A bound on the passes keeps a long prompt from holding up decoding."""
+        for _ in itertools.islice(itertools.count(), max_passes):
             self._admit()
             if not (pending := self._prefilling()):
                 return

@@ -1,50 +1,80 @@
-"""Finds stop strings in a growing text, in time linear in the text however long they are."""
+"""Finds stop strings in a growing text, in time linear in the text however long and many they are."""
 
-import collections
+import bisect
+import dataclasses
 from collections.abc import Iterable
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class _Prefix:
+    """A text that some stop strings start with."""
+
+    length: int
+    first: int  # those strings are `stops[first:end]`
+    end: int
+    shorter: "_Prefix | None" = None  # its longest proper suffix that is such a prefix too
+    longest_stop: int = 0  # the length of the longest stop string that it ends with
+    num_unsettled: int = 0  # the length of its longest suffix that more text could make a stop string
+    longer: "dict[str, _Prefix]" = dataclasses.field(default_factory=dict)
+
+
 class StopStrings:
+    """Aho and Corasick's automaton, built only as far as texts have matched. Many searches share one."""
+
     def __init__(self, stop_strings: Iterable[str]) -> None:
-        self._by_first_character = collections.defaultdict(list)
-        for stop in set(stop_strings):
-            self._by_first_character[stop[0]].append(_Matcher(stop))
-        self._begun: set[_Matcher] = set()
-        self._length = 0
+        self._stops = sorted(set(stop_strings))
+        self.start = _Prefix(0, 0, len(self._stops))
+
+    def __bool__(self) -> bool:
+        return bool(self._stops)
+
+    def advance(self, state: _Prefix, character: str) -> _Prefix:
+        """Returns the longest prefix that a text ends with, given that for the text before `character`."""
+        missing: list[tuple[_Prefix, int, int]] = []
+        prefix: _Prefix | None = state
+        while prefix and character not in prefix.longer:
+            first, end = self._going_on_with(character, prefix)
+            if first < end:
+                missing.append((prefix, first, end))
+            prefix = prefix.shorter
+        found = prefix.longer[character] if prefix else self.start
+        for parent, first, end in reversed(missing):
+            length = parent.length + 1
+            found = parent.longer[character] = _Prefix(
+                length,
+                first,
+                end,
+                shorter=found,
+                longest_stop=length if len(self._stops[first]) == length else found.longest_stop,
+                num_unsettled=length if len(self._stops[end - 1]) > length else found.num_unsettled,
+            )
+        return found
+
+    def _going_on_with(self, character: str, prefix: _Prefix) -> tuple[int, int]:
+        def following(stop: str) -> str:
+            return stop[prefix.length : prefix.length + 1]
+
+        first = bisect.bisect_left(self._stops, character, prefix.first, prefix.end, key=following)
+        return first, bisect.bisect_right(self._stops, character, first, prefix.end, key=following)
+
+
+class StopSearch:
+    """One text's place in a `StopStrings`."""
+
+    def __init__(self, stops: StopStrings) -> None:
+        self._stops, self._state, self._length = stops, stops.start, 0
 
     def feed(self, text: str) -> int | None:
         """Returns where the earliest stop string starts, of those that end in this part of the text."""
         starts = []
-        for end, character in enumerate(text, start=self._length + 1):
-            matchers = self._begun.union(self._by_first_character.get(character, ()))
-            starts += [end - len(matcher.stop) for matcher in matchers if matcher.advance(character)]
-            self._begun = {matcher for matcher in matchers if matcher.num_matched}
+        for end, character in enumerate(text if self._stops else "", start=self._length + 1):
+            self._state = self._stops.advance(self._state, character)
+            if self._state.longest_stop:
+                starts.append(end - self._state.longest_stop)
         self._length += len(text)
         return min(starts, default=None)
 
     @property
     def settled_length(self) -> int:
         """How much of the text can no longer turn out to start a stop string."""
-        return self._length - max((matcher.num_matched for matcher in self._begun), default=0)
-
-
-class _Matcher:
-    """Knuth, Morris and Pratt's search, whose table is built only as far as the text has matched."""
-
-    def __init__(self, stop: str) -> None:
-        self.stop, self.num_matched = stop, 0
-        self._borders = [0, 0]  # for each prefix's length, that of its longest suffix that is a prefix too
-
-    def advance(self, character: str) -> bool:
-        """Returns whether the whole string ends at this character."""
-        count = self._extended(self.num_matched, character)
-        if count == len(self._borders):
-            self._borders.append(self._extended(self._borders[-1], character))
-        is_whole = count == len(self.stop)
-        self.num_matched = self._borders[count] if is_whole else count
-        return is_whole
-
-    def _extended(self, count: int, character: str) -> int:
-        while count and self.stop[count] != character:
-            count = self._borders[count]
-        return count + (self.stop[count] == character)
+        return self._length - self._state.num_unsettled

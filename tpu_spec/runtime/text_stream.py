@@ -1,21 +1,31 @@
 """A request's text as its tokens arrive, up to its first stop string."""
 
+import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpu_spec.models.detokenizer import Detokenizer
 from tpu_spec.models.tokenizer import Tokenizer
-from tpu_spec.runtime.stop_strings import StopStrings
+from tpu_spec.runtime.stop_strings import StopSearch, StopStrings
+
+
+def text_streams(
+    tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]
+) -> Callable[[], "TextStream"]:
+    """Returns a maker of one request's streams, which share the tables of its stop strings."""
+    with_special = StopStrings(filter(tokenizer.spells_special_token, stop_strings))
+    return functools.partial(TextStream, tokenizer, prompt, StopStrings(stop_strings), with_special)
 
 
 class TextStream:
     """Special tokens have no text. A stop string that spells one out is also sought with them spelt out."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: StopStrings, with_special: StopStrings
+    ) -> None:
         self._detokenizer, self._special_tokens = Detokenizer(tokenizer, prompt), tokenizer.special_tokens
-        self._stops = StopStrings(stop_strings)
-        with_special = [stop for stop in stop_strings if tokenizer.spells_special_token(stop)]
-        self._special_stops = StopStrings(with_special) if with_special else None
+        self._stops = StopSearch(stops)
+        self._special_stops = StopSearch(with_special) if with_special else None
         self._places: list[int] = []  # in the text, for each character that `_special_stops` has read
         self._text = io.StringIO(newline="")
         self._length = self._num_released = 0

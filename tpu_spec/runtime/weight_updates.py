@@ -2,21 +2,25 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from tpu_spec.metadata import tensors
-from tpu_spec.models import checkpoint
+from tpu_spec.models import checkpoint, head_checkpoint
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.head_checkpoint import HeadTarget
+from tpu_spec.models.settings import with_overrides
+from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
+from tpu_spec.proposers.interface import Proposer
 from tpu_spec.proposers.loading import Draft, plan_proposer
 from tpu_spec.runtime.loading import Name, read_config, resolve_dtype
 from tpu_spec.runtime.programs import Programs
 
+Source = Name | Mapping[str, Any]  # a checkpoint, or its tensors
 # How a draft was saved, which says nothing about what it computes.
 _INCIDENTAL_KEYS = {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "speculators_version"}
 
@@ -25,6 +29,7 @@ _INCIDENTAL_KEYS = {"_name_or_path", "dtype", "torch_dtype", "transformers_versi
 class Checkpoints:
     """What `Engine.from_pretrained` loaded, so that other checkpoints of the same shape can be."""
 
+    settings: Mapping[str, Any]  # the model's config.json
     config: LlamaConfig
     blank: WeightReader
     drafts: list[Any]  # the parts of `draft=`
@@ -42,31 +47,40 @@ class Checkpoints:
     ) -> Self:
         platform = jax.default_backend()
         drafts: list[Any] = list(draft) if isinstance(draft, list | tuple) else [draft]
+        settings = _settings_of(model)
         return cls(
-            config=read_config(checkpoint.find_folder(model, with_weights=False)),
+            settings=settings,
+            config=LlamaConfig.from_dict(settings),
             blank=WeightReader(None, resolve_dtype(dtype, platform), platform, mesh),
             drafts=drafts,
             draft_config=draft_config,
             draft_settings=next((_settings_of(part) for part in drafts if _is_checkpoint(part)), None),
         )
 
-    def read_target(self, source: Name | Mapping[str, Any]) -> LlamaWeights:
-        stored: checkpoint.Tensors
-        if isinstance(source, Mapping):
-            arrays: dict[str, Any] = {name: _OnHost(array) for name, array in source.items()}
-            stored = checkpoint.TensorsInMemory(arrays)
-        else:
+    def read_target(self, source: Source) -> LlamaWeights:
+        if not isinstance(source, Mapping):
             config = read_config(checkpoint.find_folder(source, with_weights=False))
             _check_same(source, vars(config), vars(self.config))
-            stored = checkpoint.Tensors(checkpoint.find_folder(source, with_weights=True))
-        return read_llama(dataclasses.replace(self.blank, tensors=stored), self.config)
+        return read_llama(self._reader_of(source), self.config)
 
-    def read_draft(self, source: Name, target: LlamaWeights) -> Any:
-        """For "mtp", `source` is a whole model."""
-        if "mtp" not in self.drafts:
-            if self.draft_settings is None:
-                raise ValueError("draft is a folder, but this engine's drafter was not loaded from one.")
-            _check_same(source, _settings_of(source), self.draft_settings)
+    def holds_the_draft(self, source: Any) -> bool:
+        """A trainer that has no MTP layer gives a dictionary without one, and the engine keeps its own."""
+        if "mtp" not in self.drafts or not isinstance(source, Mapping):
+            return "mtp" in self.drafts and _is_name(source)
+        prefix = head_checkpoint.mtp_prefix(source, len(self.config.windows))
+        return any(name.startswith(f"{prefix}.") for name in source)
+
+    def read_draft(self, source: Source, weights: LlamaWeights) -> tuple[Any, tuple[TargetCopy, ...]]:
+        """Returns a proposer's `params` and `target_copies`. For "mtp", `source` is a whole model."""
+        sizes = self.config.vocab_size, len(self.config.windows)
+        target = HeadTarget(weights.embedding, weights.lm_head, *sizes)
+        if isinstance(source, Mapping) or "mtp" in self.drafts:
+            settings = with_overrides(self.settings, self.draft_config)
+            config, params = head_checkpoint.read_mtp(self._reader_of(source), settings, target)
+            return params, config.target_copies
+        if self.draft_settings is None:
+            raise ValueError("draft is a folder, but this engine's drafter was not loaded from one.")
+        _check_same(source, _settings_of(source), self.draft_settings)
         load = plan_proposer(
             [source if _is_checkpoint(part) else part for part in self.drafts],
             self.draft_config,
@@ -75,42 +89,108 @@ class Checkpoints:
             blank=self.blank,
             with_weights=True,
         )
-        sizes = self.config.vocab_size, len(self.config.windows)
-        proposer = load(HeadTarget(target.embedding, target.lm_head, *sizes))
+        proposer = load(target)
         assert proposer is not None
-        return proposer.params
+        return proposer.params, proposer.target_copies
+
+    def _reader_of(self, source: Source) -> WeightReader:
+        stored: checkpoint.Tensors
+        if isinstance(source, Mapping):
+            arrays: dict[str, Any] = {name: _OnHost(array) for name, array in source.items()}
+            stored = checkpoint.TensorsInMemory(arrays)
+        else:
+            stored = checkpoint.Tensors(checkpoint.find_folder(source, with_weights=True))
+        return dataclasses.replace(self.blank, tensors=stored)
+
+
+class Follower(NamedTuple):
+    """How one of the drafter's arrays is made from the target's."""
+
+    source: int  # a place in `Programs.weights`
+    remake: Callable[[jax.Array], jax.Array]
+
+
+class Followers(NamedTuple):
+    """By their places. An array that is shared has the target's own place, and needs none."""
+
+    at_start: dict[int, Follower]
+    now: dict[int, Follower]
+
+    @classmethod
+    def of(cls, programs: Programs, target: Any, proposer: Proposer | None) -> "Followers":
+        found = _followers(programs, target, proposer.params, proposer.target_copies) if proposer else {}
+        return cls(found, found)
 
 
 def updated_weights(
-    programs: Programs, current: list[jax.Array], checkpoints: Checkpoints | None, target: Any, draft: Any
-) -> list[jax.Array]:
-    """Returns what replaces `current`, which is in the order of `Programs.weights`."""
+    programs: Programs,
+    current: list[jax.Array],  # in the order of `Programs.weights`
+    followers: Followers,
+    checkpoints: Checkpoints | None,
+    target: Any,
+    draft: Any,
+) -> tuple[list[jax.Array], Followers]:
+    """Returns what replaces `current` and `followers`."""
     if target is None and draft is None:
         raise ValueError("update_weights needs the target's weights, draft=, or both.")
     if checkpoints is None and (_is_name(target) or _is_name(draft)):
         raise ValueError("Only an engine from from_pretrained can read a folder. Pass a pytree of arrays.")
-    if checkpoints and "mtp" in checkpoints.drafts and _is_name(target) and draft is None:
-        draft = target
-    shapes, weights = programs.unflatten(programs.weights), list(current)
-    num_in_target = len(jax.tree.leaves(shapes.target))
+    draft_source = draft if _is_name(draft) else None
+    if checkpoints and draft is None and checkpoints.holds_the_draft(target):
+        draft_source = target
+    weights, following = list(current), followers.now
     if target is not None:
         if checkpoints and (_is_name(target) or isinstance(target, Mapping)):
             target = checkpoints.read_target(target)
-        for place, array in enumerate(_checked_leaves("weights", target, shapes.target).values()):
+        shapes = programs.unflatten(programs.weights).target
+        for place, array in enumerate(_checked_leaves("weights", target, shapes).values()):
             weights[place] = _put_like(array, current[place])
-    if draft is not None:
-        if checkpoints and _is_name(draft):
-            draft = checkpoints.read_draft(draft, programs.unflatten(weights).target)
-        arrays = _checked_leaves("draft", draft, shapes.proposer)
-        at_start = jax.tree.leaves(programs.step.weights.proposer)
-        for (name, array), place, first in zip(
-            arrays.items(), programs.places[num_in_target:], at_start, strict=True
-        ):
-            if place >= num_in_target:
-                weights[place] = _put_like(array, current[place])
-            elif not (array is first or array is weights[place] or np.array_equal(array, weights[place])):
+    if checkpoints and draft_source is not None:
+        target = programs.unflatten(weights).target
+        draft, copies = checkpoints.read_draft(draft_source, target)
+        _put_draft(programs, weights, draft, {})
+        following = _followers(programs, target, draft, copies)
+    elif draft is not None:
+        following = _put_draft(programs, weights, draft, followers.at_start)
+    for place, (source, remake) in following.items():
+        weights[place] = _put_like(remake(weights[source]), current[place])
+    return weights, followers._replace(now=following)
+
+
+def _put_draft(
+    programs: Programs, weights: list[jax.Array], draft: Any, at_start: Mapping[int, Follower]
+) -> dict[int, Follower]:
+    """Writes into `weights`. Returns those of the followers that `draft` leaves as they were at the start."""
+    shapes, following = programs.unflatten(programs.weights), {}
+    num_in_target = len(jax.tree.leaves(shapes.target))
+    arrays = _checked_leaves("draft", draft, shapes.proposer).items()
+    firsts = jax.tree.leaves(programs.step.weights.proposer)
+    for (name, array), place, first in zip(arrays, programs.places[num_in_target:], firsts, strict=True):
+        if place < num_in_target:
+            if not (array is first or _are_equal(array, weights[place])):
                 raise ValueError(f"{name} is shared with the target, so it cannot differ from the target's.")
-    return weights
+        elif place in at_start and _are_equal(array, first):
+            following[place] = at_start[place]
+        else:
+            weights[place] = _put_like(array, weights[place])
+    return following
+
+
+def _followers(
+    programs: Programs, target: Any, draft: Any, copies: Sequence[TargetCopy]
+) -> dict[int, Follower]:
+    sources = {id(array): place for place, array in enumerate(jax.tree.leaves(target))}
+    num_in_target, followers = len(jax.tree.leaves(target)), {}
+    for place, array in zip(programs.places[num_in_target:], jax.tree.leaves(draft), strict=True):
+        made = [(copy.source(), copy.remake) for copy in copies if copy.array is array]
+        for source, remake in [*made, (array, lambda source: source)]:
+            if place >= num_in_target and id(source) in sources:
+                followers[place] = Follower(sources[id(source)], remake)
+    return followers
+
+
+def _are_equal(array: Any, other: Any) -> bool:
+    return array is other or np.array_equal(array, other)
 
 
 def _checked_leaves(name: str, tree: Any, shapes: Any) -> dict[str, Any]:
