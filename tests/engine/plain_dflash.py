@@ -154,13 +154,15 @@ DRAFTERS = {
         sees=(lambda _, query, key: abs(query - key) < 3, None),
     ),
     "speculators, DFlash": PlainDFlash(
-        config=speculators("dflash", SLIDING | {"model_type": "llama"}, sliding_window_non_causal=True),
+        config=speculators("dflash", SLIDING | {"model_type": "llama"}, max_anchors=256),
         states=(0, 1),
         num_slots=4,
         sees=(lambda anchor, _, key: key >= anchor - 3, None),
     ),
     "speculators, DSpark": PlainDFlash(
-        config=speculators("dspark", SLIDING, markov_rank=RANK, draft_vocab_size=100),
+        config=speculators(
+            "dspark", SLIDING, markov_rank=RANK, draft_vocab_size=100, sample_from_anchor=True
+        ),
         states=(0, 1),
         num_slots=4,
         from_anchor=True,
@@ -168,6 +170,23 @@ DRAFTERS = {
         rank=RANK,
         draft_vocab=100,
         own_tables=("lm_head",),
+    ),
+    "speculators, older DSpark": PlainDFlash(
+        config=speculators("dspark", markov_rank=RANK, use_aux_hidden_state=True, draft_vocab_size=None),
+        states=(0, 1),
+        num_slots=4,
+        rank=RANK,
+    ),
+    "SpecForge": PlainDFlash(
+        config=z_lab(
+            {"projector_type": "dspark", "attention_mode": "gqa", "confidence_head_alpha": 1.0}
+            | {"markov_rank": RANK, "markov_head_type": "vanilla", "confidence_head_with_markov": True},
+            architectures=["DSparkDraftModel"],
+        ),
+        states=(1, 2),
+        num_slots=5,
+        from_anchor=True,
+        rank=RANK,
     ),
     "DeepSpec": PlainDFlash(
         config=LAYERS

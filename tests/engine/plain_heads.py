@@ -82,7 +82,13 @@ class PlainHead:
                 first, residual, torch.cat([self.norm(f"{first}.input_layernorm", embedded), normed], dim=1)
             )
             for layer in range(1, self.config["num_hidden_layers"]):
-                out = self.block(f"layers.{layer}", out, self.norm(f"layers.{layer}.input_layernorm", out))
+                name = f"layers.{layer}"
+                inputs = {"input_layernorm": out}
+                if f"{name}.hidden_norm.weight" in self.tensors:
+                    inputs = {"input_layernorm": embedded, "hidden_norm": out}
+                out = self.block(
+                    name, out, torch.cat([self.norm(f"{name}.{n}", x) for n, x in inputs.items()], 1)
+                )
             return self.norm("norm", out), self.norm("norm", out) if self.config.get("norm_output") else out
         embedded[0] = 0
         if self.kind == "mimo":
@@ -105,7 +111,7 @@ class PlainHead:
     def logits(self, output):
         head = self.target.lm_head
         if "d2t" not in self.tensors:
-            return head(output)
+            return self.linear("lm_head", output) if self.kind == "eagle3" else head(output)
         ids = torch.arange(len(self.tensors["d2t"])) + self.tensors["d2t"]
         reduced = self.linear("lm_head", output) if "lm_head.weight" in self.tensors else head(output)[ids]
         return torch.full((head.out_features,), -torch.inf).index_put(

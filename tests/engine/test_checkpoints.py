@@ -62,7 +62,7 @@ def assert_same(first, second):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
-        ({"rope_scaling": YARN | {"attn_factor": 0.8}}, "attn_factor"),
+        ({"rope_scaling": YARN | {"attn_factor": "0.8"}}, "attn_factor"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_scaling": YARN, "rope_parameters": {"rope_theta": 9.0}}, "rope_parameters.rope_theta"),
@@ -196,6 +196,24 @@ def test_harmless_keys_of_published_heads_change_nothing(keys):
     assert_same(read_head(config | keys, tensors), read_head(config, tensors))
 
 
+def test_absent_keys_of_the_speculators_format_mean_what_they_do_in_vllm():
+    config, tensors = tiny.eagle3_head("layers.0", draft_vocab=tiny.VOCAB)
+    stated = tiny.in_speculators_format(config)
+    silent = tiny.without(stated, "norm_before_residual", "draft_vocab_size")
+    heads = [read_head(x, tiny.without(tensors, "d2t", "t2d"))[0] for x in (config, stated, silent)]
+    assert [head.norm_before_residual for head in heads] == [False, False, True]
+
+
+def test_attn_factor_multiplies_yarns_amplitude():
+    """DeepSeek-R1-0528-Qwen3-8B sets it so as to cancel that amplitude."""
+    plain, cancelled = (
+        LlamaConfig.from_dict(tiny.CONFIG | {"rope_scaling": YARN | keys}).rope
+        for keys in ({}, {"attn_factor": 0.8782488562869419})
+    )
+    assert (plain.amplitude, cancelled.amplitude) == pytest.approx((1 + 0.1 * np.log(4), 1))
+    assert cancelled.frequencies == plain.frequencies
+
+
 def test_a_norm_before_fc_counts_wherever_the_checkpoint_shows_it():
     config, tensors = tiny.eagle3_head(norm_before_fc=True)
     silent = tiny.without(config, "norm_before_fc")
@@ -237,6 +255,8 @@ def test_a_heads_window_counts_in_a_llama_block_too():
         ({"eagle_config": {"use_mtp_layernorm": True}}, "use_mtp_layernorm"),
         ({"eagle_config": {"novelty": 1}}, "novelty"),
         ({"num_aux_hidden_states": 4}, "num_aux_hidden_states"),
+        ({"num_target_layers": 36}, "num_target_layers=36"),
+        ({"eagle_aux_hidden_state_layer_ids": None, "target_layer_ids": [0, 1, 2]}, "target_layer_ids"),
         ({"norm_output": "false"}, "norm_output"),
     ],
 )

@@ -1,5 +1,7 @@
 """DFlash and DSpark: their formats, and their attention on a TPU."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,14 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from tests.engine import tiny
-from tests.engine.plain_dflash import DRAFTERS, speculators, z_lab
+from tests.engine.plain_dflash import DRAFTERS, SLIDING, speculators, z_lab
 from tests.engine.test_drafts import PROMPT, propose_once
 from tpu_spec import EagleSpeculator, Engine
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.dflash_config import read_dflash_config
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.proposers import DFlashSpeculator
+from tpu_spec.runtime.loading import load_pretrained
 
 TARGET = {
     "embedding": np.zeros((tiny.VOCAB, tiny.WIDTH), np.float32),
@@ -28,6 +31,8 @@ TARGET = {
     [
         "z-lab, sliding",
         "DeepSpec",
+        "speculators, older DSpark",
+        pytest.param("SpecForge", marks=pytest.mark.exhaustive),
         pytest.param("z-lab, not causal", marks=pytest.mark.exhaustive),
         pytest.param("speculators, DFlash", marks=pytest.mark.exhaustive),
     ],
@@ -38,6 +43,42 @@ def test_each_format_gives_the_plain_implementations_logits(tmp_path, target, na
     count = min(plain.num_slots - 1 + plain.from_anchor, 5)
     assert [draft >= 0 for draft in drafts] == [True] * count + [False] * (5 - count)
     np.testing.assert_allclose(logits[:count], plain.draft_logits(target, PROMPT, drafts[:count]), atol=3e-4)
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_each_format_drafts_from_its_slot_and_compiles_alike_without_weights(tmp_path, target, name):
+    plain = DRAFTERS[name]
+    real = load_pretrained(target, plain.save(tmp_path), None, "float32").proposer
+    assert real.max_speculative_tokens == plain.num_slots - 1 + plain.from_anchor
+    (tmp_path / "model.safetensors").unlink()
+    outline = load_pretrained(target, tmp_path, None, "float32", shapes_for="cpu").proposer
+    assert jax.tree.map(np.shape, outline.params) == jax.tree.map(np.shape, real.params)
+
+
+@pytest.mark.parametrize(
+    ("config", "is_causal"),
+    [
+        (speculators("dflash", SLIDING), (False, False)),
+        (speculators("dflash", SLIDING, sliding_window_non_causal=False), (True, False)),
+        (speculators("dspark", SLIDING), (True, False)),
+        (speculators("dspark", SLIDING, sliding_window_non_causal=True), (False, False)),
+        (z_lab(**SLIDING), (True, False)),
+    ],
+)
+def test_a_sliding_layer_is_causal_as_stated_or_else_as_in_vllm(config, is_causal):
+    assert read_dflash_config(config, 2)[0].is_causal == is_causal
+
+
+def test_specforges_dspark_has_a_markov_head_only_if_it_says_so():
+    config, sizes = read_dflash_config(z_lab({"projector_type": "dspark"}), 2)
+    assert (config.samples_from_anchor, sizes.markov_rank) == (True, 0)
+
+
+@pytest.mark.parametrize("kind", ["eagle", "mlp", "independent", "mtp", "peagle", "xpress", "dflash2"])
+def test_the_other_types_of_speculators_are_named_before_any_weight_is_read(tmp_path, target, kind):
+    (tmp_path / "config.json").write_text(json.dumps(speculators(kind)))
+    with pytest.raises(ValueError, match=f'speculators_model_type="{kind}", which is not supported'):
+        Engine.from_pretrained(target, draft=tmp_path)
 
 
 def test_the_tapped_layers_follow_each_formats_way_of_counting():
@@ -60,6 +101,7 @@ def test_the_tapped_layers_follow_each_formats_way_of_counting():
         ({"attention_sink_bias": True}, "attention_sink_bias"),
         ({"is_neox_style": False}, "is_neox_style"),
         ({"projector_type": "domino"}, "projector_type"),
+        ({"use_aux_hidden_state": False}, "use_aux_hidden_state"),
         ({"mask_token_id": None}, "mask_token_id"),
         ({"mask_token_id": 300}, "mask_token_id"),
         ({"block_size": 1}, "block_size"),

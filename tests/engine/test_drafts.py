@@ -118,6 +118,23 @@ def original_layout(kind, head):
     return kind, head[0], head[0], head[1]
 
 
+def deepspec_layout():
+    settings, tensors = eagle3_head(
+        "layers.0", qk_norm=True, draft_vocab=VOCAB, model_type="qwen3", num_hidden_layers=2
+    )
+    shapes = tiny.block_shapes("layers.1", settings, input_width=2 * WIDTH, qk_norm=True)
+    tensors |= tiny.random_tensors(shapes | {"layers.1.hidden_norm.weight": (WIDTH,)}, 4)
+    config = without(settings, "draft_vocab_size", "eagle_aux_hidden_state_layer_ids") | {
+        "architectures": ["Qwen3Eagle3Model"],
+        "num_target_layers": 2,
+        "target_layer_ids": [-1, 0, 1],
+        "ttt_length": 7,
+        "step_loss_decay": 0.8,
+        "draft_num_hidden_layers": 2,
+    }
+    return "eagle3", settings, config, without(tensors, "d2t", "t2d")
+
+
 LAYOUTS = {
     "eagle": original_layout("eagle", eagle1_head(qkv_bias=True)),
     "eagle3, narrower than its target": original_layout(
@@ -131,6 +148,7 @@ LAYOUTS = {
         model_type="qwen3", qk_norm=True, fc_norm=True, norm_output=True
     ),
     "speculators, two layers": speculators_layout(num_hidden_layers=2),
+    "DeepSpec, two layers": deepspec_layout(),
 }
 
 
@@ -141,6 +159,14 @@ def test_each_layout_gives_the_plain_implementations_logits(tmp_path, target, la
     expected = plain_head(kind, settings, tensors, target)
     drafts, logits = propose_once(target, tiny.save(tmp_path, config, tensors))
     np.testing.assert_allclose(logits, expected.draft_logits(PROMPT, drafts), atol=3e-4)
+
+
+def test_deepspecs_head_has_the_same_shapes_without_its_weights(tmp_path, target):
+    folder = tiny.save(tmp_path, *LAYOUTS["DeepSpec, two layers"][2:])
+    real = load_pretrained(target, folder, None, "float32").proposer
+    (folder / "model.safetensors").unlink()
+    outline = load_pretrained(target, folder, None, "float32", shapes_for="cpu").proposer
+    assert jax.tree.map(np.shape, outline.params) == jax.tree.map(np.shape, real.params)
 
 
 @pytest.mark.slow

@@ -131,6 +131,7 @@ def eagle3_head(
 def in_speculators_format(config):
     block = {name: value for name, value in config.items() if name in CONFIG}
     return {name: value for name, value in config.items() if name not in CONFIG} | {
+        "norm_before_residual": config.get("norm_before_residual", False),
         "architectures": ["Eagle3Speculator"],
         "speculators_model_type": "eagle3",
         "speculators_config": {"algorithm": "eagle3", "verifier": {"name_or_path": None}},

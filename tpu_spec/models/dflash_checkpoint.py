@@ -30,7 +30,7 @@ def read_dflash(
     """A `reader` without tensors gives the shapes of what the config's format usually stores."""
     config, sizes = read_dflash_config(raw_config, target.num_layers)
     shape, vocab_size, target_width = config.block, target.vocab_size, target.embedding.shape[1]
-    width, is_reduced = shape.hidden_size, sizes.draft_vocab_size != vocab_size
+    width, is_reduced = shape.hidden_size, sizes.draft_vocab_size not in (None, vocab_size)
     head_checkpoint.check_fit("vocab_size", shape.vocab_size, vocab_size)
     head_checkpoint.check_fit("target_hidden_size", sizes.target_hidden_size, target_width)
     tensors = reader.tensors
@@ -44,9 +44,9 @@ def read_dflash(
         embedding = reader.embedding("embed_tokens", vocab_size, width)
     else:
         embedding = head_checkpoint.shared("embed_tokens", target.embedding, width, target_width)
-    size = {"draft_vocab_size": sizes.draft_vocab_size}
-    target_ids = head_checkpoint.draft_vocabulary(tensors, size, vocab_size)
-    columns = reader.split(sizes.draft_vocab_size)
+    settings = {**raw_config, "draft_vocab_size": sizes.draft_vocab_size}
+    target_ids = head_checkpoint.draft_vocabulary(tensors, settings, vocab_size)
+    columns = reader.split(vocab_size if target_ids is None else len(target_ids))
     if "lm_head.weight" in tensors:
         lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
     else:

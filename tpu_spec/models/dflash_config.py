@@ -1,4 +1,4 @@
-"""Reads a DFlash or DSpark drafter's `config.json`, in z-lab's, DeepSpec's or the `speculators` format."""
+"""Reads a DFlash or DSpark `config.json`, as z-lab, SpecForge, DeepSpec or `speculators` writes it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.dflash import DFlashConfig
-from tpu_spec.models.head_config import BLOCK_KEYS, INERT_KEYS, refuse_unknown
+from tpu_spec.models.head_config import BLOCK_KEYS, INERT_KEYS, check_num_target_layers, refuse_unknown
 from tpu_spec.models.settings import Settings
 
 _FILE = "The drafter's config.json"
@@ -17,10 +17,14 @@ _KEYS = {
     "output_multiplier", "sample_from_anchor", "sliding_window_non_causal", "speculators_model_type",
     "target_hidden_size", "target_layer_ids", "transformer_layer_config",
     # Of the training run, and of the confidence head, which steps of one fixed shape have no use for.
-    "confidence_head_with_markov", "enable_confidence_head", "loss_decay_gamma", "num_anchors",
+    "confidence_head_alpha", "confidence_head_with_markov", "enable_confidence_head", "loss_decay_gamma",
+    "max_anchors", "num_anchors",
 }  # fmt: skip
 _FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "markov_head_type": ("vanilla",),
+    "projector_type": ("dspark",),  # SpecForge's other one is Domino's recurrent head
+    "attention_mode": ("gqa", "mha"),  # it only restates the numbers of heads
+    "use_aux_hidden_state": (True,),
     "is_neox_style": (True,),
     "attention_sink_bias": (False,),
     "use_swa": (False,),
@@ -32,7 +36,7 @@ class DFlashSizes(NamedTuple):
     """What only the reading of the tensors needs."""
 
     target_hidden_size: int
-    draft_vocab_size: int
+    draft_vocab_size: int | None
     markov_rank: int
     has_own_vocabulary: bool  # whether the format stores an embedding and an LM head
 
@@ -56,15 +60,17 @@ def check_variant(config: Mapping[str, Any]) -> None:
 
 def read_dflash_config(config: Mapping[str, Any], num_target_layers: int) -> tuple[DFlashConfig, DFlashSizes]:
     check_variant(config)
-    settings, is_dspark = _flattened(config), "dspark" in _kind(config)
-    is_speculators = "speculators_model_type" in config
-    if settings.integer("num_target_layers", num_target_layers) != num_target_layers:
-        settings.refuse("num_target_layers", f"does not fit a target of {num_target_layers} layers")
+    settings, is_speculators = _flattened(config), "speculators_model_type" in config
+    is_dspark = "dspark" in _kind(config) or settings.get("projector_type") == "dspark"
+    is_specforge = "dflash_config" in config and not is_speculators
+    check_num_target_layers(settings, num_target_layers)
     block, is_sliding = _read_block(settings)
-    is_causal = [sliding and not settings.flag("sliding_window_non_causal") for sliding in is_sliding]
+    # These two defaults are vLLM's. A `speculators` config without the key is older than the key.
+    is_non_causal = settings.flag("sliding_window_non_causal", is_speculators and not is_dspark)
+    samples_from_anchor = settings.flag("sample_from_anchor", is_dspark and not is_speculators)
+    is_causal = [sliding and not is_non_causal for sliding in is_sliding]
     for name in ("is_causal", "causal"):
         is_causal = [settings.flag(name, default) for default in is_causal]
-    samples_from_anchor = settings.flag("sample_from_anchor", is_dspark)
     default_slots = 8 if is_speculators else 7 if is_dspark else 16
     drafter = DFlashConfig(
         block=block,
@@ -78,12 +84,11 @@ def read_dflash_config(config: Mapping[str, Any], num_target_layers: int) -> tup
         logit_scale=settings.number("output_multiplier", 1) * settings.number("logit_scale", 1),
         logit_cap=settings.number("final_logit_softcapping", 0, above=-1) or None,
     )
-    default_vocab_size = 32_000 if is_speculators else block.vocab_size
     return drafter, DFlashSizes(
         target_hidden_size=settings.integer("target_hidden_size", block.hidden_size),
-        draft_vocab_size=settings.integer("draft_vocab_size", default_vocab_size, high=block.vocab_size),
-        markov_rank=settings.integer("markov_rank", 256 if is_dspark else 0, low=0),
-        has_own_vocabulary=is_dspark and not is_speculators,
+        draft_vocab_size=settings.integer("draft_vocab_size", None, high=block.vocab_size),
+        markov_rank=settings.integer("markov_rank", 256 if is_dspark and not is_specforge else 0, low=0),
+        has_own_vocabulary=is_dspark and not (is_speculators or is_specforge),
     )
 
 

@@ -46,6 +46,9 @@ class HeadWeights(NamedTuple):
     token_norm: jax.Array | None = None
     state_norm: jax.Array | None = None
     final_norm: jax.Array | None = None
+    later_state_norms: tuple[
+        jax.Array, ...
+    ] = ()  # DeepSpec's later blocks read the token too, like the first
 
 
 def first_state(
@@ -98,7 +101,10 @@ def run_head(
     for index, (block, cache, window) in enumerate(
         zip(weights.blocks, caches, config.block.windows, strict=True)
     ):
-        if index:
+        if index and weights.later_state_norms:
+            norms = ((embedded, block.input_norm), (hidden, weights.later_state_norms[index - 1]))
+            normed = jnp.concatenate([rms_norm(x, norm, eps) for x, norm in norms], axis=-1)
+        elif index:
             normed = rms_norm(hidden, block.input_norm, eps)
         hidden, cache = run_block(
             block,

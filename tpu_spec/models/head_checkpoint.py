@@ -61,7 +61,10 @@ def read_eagle(
     first_block = read_block(
         reader, block, first, input_width=2 * width if is_eagle3 else width, has_input_norm=is_eagle3
     )
-    blocks = (first_block, *(read_block(reader, block, f"{later}.{i}") for i in range(1, len(block.windows))))
+    others = [f"{later}.{i}" for i in range(1, len(block.windows))]
+    all_read_the_token = is_eagle3 and f"{later}.1.hidden_norm.weight" in tensors
+    later_width = 2 * width if all_read_the_token else width
+    blocks = (first_block, *(read_block(reader, block, name, input_width=later_width) for name in others))
     if "embed_tokens.weight" in tensors:
         embedding = reader.embedding("embed_tokens", vocab_size, width)
     else:
@@ -87,6 +90,9 @@ def read_eagle(
             ),
             "state_norm": reader.weight(f"{first}.hidden_norm", width),
             "final_norm": reader.weight("norm", width),
+            "later_state_norms": tuple(
+                reader.weight(f"{name}.hidden_norm", width) for name in others if all_read_the_token
+            ),
         }
     else:
         ends = {"fc": reader.linear({"fc": width}, 2 * width, settings["bias"])}
@@ -185,8 +191,8 @@ def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.nda
 
 def draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
     """Returns the target id of each draft id, or None if they are the same."""
-    default_size = 32_000 if "speculators_config" in settings else vocab_size
-    size = settings.get("draft_vocab_size") or default_size
+    is_reduced = "speculators_model_type" in settings and ("d2t" in tensors or "t2d" in tensors)
+    size = settings.get("draft_vocab_size") or (min(32_000, vocab_size) if is_reduced else vocab_size)
     if "d2t" not in tensors and size == vocab_size:
         return None
     if "d2t" not in tensors and "t2d" in tensors:

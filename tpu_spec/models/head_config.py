@@ -44,7 +44,9 @@ _SHARED_KEYS = {
 }  # fmt: skip
 _EAGLE3_KEYS = {
     _LAYER_IDS, "fc_norm", "logit_scale", "norm_before_fc", "norm_before_residual", "norm_output",
-    "num_aux_hidden_states",
+    "num_aux_hidden_states", "num_target_layers", "target_layer_ids",
+    # Of DeepSpec's training run.
+    "draft_num_hidden_layers", "step_loss_decay", "ttt_length",
 }  # fmt: skip
 # NVIDIA's exports spell out what sets EAGLE-3 apart from EAGLE.
 _TRUE_OF_EAGLE3 = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
@@ -97,7 +99,7 @@ def read_head_config(
         method="eagle3",
         block=block,
         aux_layers=_aux_layers(settings, nested, num_target_layers),
-        norm_before_residual=settings.flag("norm_before_residual"),
+        norm_before_residual=settings.flag("norm_before_residual", bool(top.get("speculators_model_type"))),
         feeds_back_normed=settings.flag("norm_output"),
         logit_scale=settings.number("logit_scale", 1),
     )
@@ -106,6 +108,11 @@ def read_head_config(
 
 def default_aux_layers(num_layers: int) -> tuple[int, ...]:
     return 2, num_layers // 2, num_layers - 3
+
+
+def check_num_target_layers(settings: Settings, num_layers: int) -> None:
+    if settings.integer("num_target_layers", num_layers) != num_layers:
+        settings.refuse("num_target_layers", f"does not fit a target of {num_layers} layers")
 
 
 def refuse_unknown(settings: Settings, known: Set[str]) -> None:
@@ -153,13 +160,14 @@ def _read_block(settings: Settings, own: Settings, tensors: Tensors, prefix: str
 
 
 def _aux_layers(settings: Settings, nested: Settings, num_layers: int) -> tuple[int, ...]:
-    # The nested key counts layers by their outputs, and the top-level one by their inputs.
-    given = settings.integers(_LAYER_IDS) or [layer + 1 for layer in nested.integers(_LAYER_IDS)]
-    layers = tuple(given or default_aux_layers(num_layers))
+    check_num_target_layers(settings, num_layers)
+    # The first key counts layers by their inputs, and the others by their outputs.
+    keys = [(settings, _LAYER_IDS, 0), (nested, _LAYER_IDS, 1), (settings, "target_layer_ids", 1)]
+    holder, name, shift = next((key for key in keys if key[0].integers(key[1])), keys[0])
+    given = holder.integers(name) or list(default_aux_layers(num_layers))
+    layers = tuple(layer + shift for layer in given)
     if not all(0 <= layer <= num_layers for layer in layers):
-        raise ValueError(
-            f"{_FILE}: {_LAYER_IDS}={list(layers)} does not fit a target of {num_layers} layers."
-        )
+        raise ValueError(f"{_FILE}: {name}={given} does not fit a target of {num_layers} layers.")
     if settings.integer("num_aux_hidden_states", len(layers)) != len(layers):
         settings.refuse("num_aux_hidden_states", f"needs as many {_LAYER_IDS}, not {list(layers)}")
     return layers

@@ -14,14 +14,20 @@ def outline_from_config(folder: Path, settings: Mapping[str, Any]) -> Outline:
     A first-generation EAGLE head's config is that of a one-layer model, so it is taken for one.
     """
     if has_weights(folder):
-        return Outline({*Tensors(folder).unread, "d2t"})
+        names = Tensors(folder).unread
+        return Outline(names | {"d2t"} if "t2d" in names else names)  # only d2t makes sense as zeros
     kind = f"{settings.get('architectures')} {settings.get('speculators_model_type')}".lower()
     if "eagle3" not in kind and "draft_vocab_size" not in settings:
         return Outline({"model.mtp_layers.0."} if settings.get("model_type") == "mimo" else ())
-    names = {"fc.weight", "layers.0.hidden_norm.weight", "lm_head.weight", "d2t"}
+    names = {"fc.weight", "layers.0.hidden_norm.weight", "lm_head.weight"}
+    if settings.get("draft_vocab_size"):
+        names.add("d2t")
+    is_deepspec = "qwen3eagle3" in kind
+    if is_deepspec:
+        names.add("layers.1.hidden_norm.weight")
     block = Settings(settings).nested("transformer_layer_config").values
-    if block or settings.get("target_hidden_size") not in (None, settings.get("hidden_size")):
+    if block or is_deepspec or settings.get("target_hidden_size") not in (None, settings.get("hidden_size")):
         names.add("embed_tokens.weight")
-    if block.get("model_type") == "qwen3":
+    if is_deepspec or block.get("model_type") == "qwen3":
         names.add("layers.0.self_attn.q_norm.weight")
     return Outline(names)

@@ -17,8 +17,9 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KEYS = {
     "rope_type", "type", "rope_theta", "factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor",
     "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned",
+    "attn_factor",
 }  # fmt: skip
-_FIXED_OPTIONS = dict.fromkeys(("partial_rotary_factor", "attn_factor", "extrapolation_factor"), (1,))
+_FIXED_OPTIONS = dict.fromkeys(("partial_rotary_factor", "extrapolation_factor"), (1,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Rope:
         elif kind == "yarn":
             stretched = _yarn_ramp(options, theta, head_dim, original_length)
             amplitude = options.number("attention_factor", None) or _yarn_amplitude(options, factor)
+            amplitude *= options.number("attn_factor", 1)  # as in the code of YaRN's authors
             context_length = max(context_length, min(int(original_length * factor), MAX_SIZE))
         frequencies = frequencies * (1 - stretched + stretched / factor)
         return cls(tuple(frequencies.tolist()), amplitude, context_length)

@@ -11,7 +11,7 @@ from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.head_outline import outline_from_config
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.settings import with_overrides
+from tpu_spec.models.settings import Settings, with_overrides
 from tpu_spec.models.tokenizer import Tokenizer, find_tokenizer
 from tpu_spec.models.weights import WeightReader, read_llama
 from tpu_spec.proposers.dflash import DFlashSpeculator
@@ -27,6 +27,7 @@ Draft = Name | Proposer | Sequence[Name | Proposer] | None
 Plan = Callable[[HeadTarget], Proposer | None]
 
 _SUFFIX_SETTINGS = tuple(field.name for field in dataclasses.fields(SuffixProposer))
+_SPECULATORS_TYPES = ("eagle3", "dflash", "dspark")
 
 
 def plan_proposer(
@@ -93,6 +94,9 @@ def _plan_checkpoint(
     if misplaced := [key for key in _SUFFIX_SETTINGS if key in overrides]:
         raise ValueError(f"draft_config has {misplaced[0]}, which applies only to the draft 'suffix'.")
     settings = with_overrides(checkpoint.read_json(folder / "config.json"), overrides)
+    Settings(settings, "The draft's config.json").choice(
+        "speculators_model_type", "eagle3", _SPECULATORS_TYPES
+    )
     if (
         draft != "mtp"
         and tokenizer
