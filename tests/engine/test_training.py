@@ -4,7 +4,9 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from safetensors.numpy import load_file
 
 pytest.importorskip("optax")
 
-from tests.engine import tiny
+from tests.engine import tiny, tiny_tokenizers
 from tests.engine.plain_dflash import DRAFTERS, transformers_model
 from tests.engine.processes import environment
 from tests.engine.test_drafts import PROMPT, propose_once
@@ -22,14 +24,20 @@ from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.main import main
 from tpu_spec.models import dflash
 from tpu_spec.models.head import head_logits
+from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.loading import load_pretrained, read_config, read_weights
-from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows
+from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows, train
 from tpu_spec.training.rows import Conversation
 from tpu_spec.training.states import target_states
 
 # Left by version 0.1.0 after 50 of the steps of `OLD_COMMAND`, less its recorded states, which nothing reads.
 OLD_WORK = Path(__file__).with_name("old_work_folder")
 OLD_COMMAND = "train-draft --model model --output head --num-prompts 8 --steps 52 --draft-vocab-size 64"
+# Left by the release d16adfa after all the steps of this command, with the head that it made.
+SECOND_WORK = Path(__file__).with_name("second_work_folder")
+SECOND_COMMAND = (
+    "train-draft --output head --num-prompts 4 --max-tokens 8 --batch-size 1 --steps 2 --draft-vocab-size 64"
+)
 
 
 def write_learnable_model(folder, **sizes):
@@ -151,8 +159,9 @@ def test_a_killed_run_resumes_and_has_learnt_the_target(tmp_path, monkeypatch, c
     assert main(command) == 130
     assert not list(output.iterdir())
     answers = (work / "answers.jsonl").read_text()
-    assert main(command) == 0
+    assert main([*command, f"--model={model}/"]) == 0
     assert (work / "answers.jsonl").read_text() == answers
+    assert "\r" not in capsys.readouterr().err  # a progress bar is for a terminal
     assert (len(batches), batches[120]) == (120 + 200, batches[100])
     assert sorted(path.suffix for path in work.iterdir()) == [".json", ".jsonl", ".jsonl", ".npz"]
 
@@ -187,15 +196,76 @@ def test_the_first_versions_work_folder_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_answers_run_past_224_tokens_and_a_line_that_was_cut_short_is_written_again(tmp_path, target):
+def test_the_second_releases_work_folder_resumes_under_another_spelling_of_its_model(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    shutil.copytree(write_learnable_model(tmp_path / "model", **sizes), "copy")
+    work = Path(shutil.copytree(SECOND_WORK, "head.work"))
+    assert main([*SECOND_COMMAND.split(), "--model=copy"]) == 1  # its weights were not recorded
+    assert "another model" in capsys.readouterr().err
+    assert main([*SECOND_COMMAND.split(), "--model=./model/"]) == 0
+    for path in SECOND_WORK.iterdir():
+        assert path.name == "run.json" or (work / path.name).read_bytes() == path.read_bytes()
+    actual = load_file("head/model.safetensors")
+    for name, tensor in load_file(work / "finished.safetensors").items():
+        np.testing.assert_allclose(actual[name].astype(float), tensor.astype(float), rtol=0.02)
+
+    tiny.write_model(tmp_path / "model", seed=1, **sizes)
+    assert main([*SECOND_COMMAND.split(), "--model=model"]) == 1
+    assert "another model" in capsys.readouterr().err
+    monkeypatch.setattr(train, "fit", mock.Mock(side_effect=KeyboardInterrupt))
+    assert main([*SECOND_COMMAND.split(), "--model=copy"]) == 130
+
+
+def test_a_damaged_checkpoint_is_trained_again(tmp_path):
+    path, initial = tmp_path / "head.npz", (0, np.zeros(500))
+    np.savez(path, 7, np.ones(500))
+    assert optimise._restore(path, initial)[0] == 7
+    whole = path.read_bytes()
+    for data in (b"", whole[:3], whole[:-30], bytes(len(whole)), whole[:2000] + bytes(99) + whole[2099:]):
+        path.write_bytes(data)
+        with pytest.warns(UserWarning, match="head.npz is damaged"):
+            assert optimise._restore(path, initial) is initial
+
+
+def test_a_written_prompt_fits_however_many_tokens_its_text_takes(tmp_path):
+    tokenizer = Tokenizer(tiny_tokenizers.byte_level(tmp_path, chat_template=tiny.CHAT_TEMPLATE))
+    stray_byte, answered = tokenizer.encode("é")[-1], []
+
+    def stream(prompts, params):
+        answered[:] = prompts
+        for index, own in enumerate(params):
+            output = types.SimpleNamespace(token_ids=[stray_byte] * own.max_tokens)
+            yield types.SimpleNamespace(request_id=index, output=output)
+
+    (allowed,) = corpus.prompt_lengths(tokenizer, 40)
+    for limit, is_whole in ((allowed + 1, True), (150, False)):
+        (work := tmp_path / str(limit)).mkdir()
+        engine = types.SimpleNamespace(stream=stream, max_model_len=limit, vocab_size=tiny.VOCAB)
+        corpus.write_corpus(engine, tokenizer, work, 40, 24, 0)
+        assert (len(answered), max(map(len, answered)) < limit) == (40, True)
+        assert {tokenizer.decode(x).count("\ufffd") == corpus.MAX_PROMPT_TOKENS for x in answered} == {
+            is_whole
+        }
+
+
+@pytest.mark.slow
+def test_answers_run_past_224_tokens_and_only_lost_lines_are_written_again(tmp_path, target):
     pretrained = load_pretrained(target, None, None, "float32")
     engine = Engine(pretrained.model, max_num_seqs=1, max_model_len=384)
     arguments = (engine, pretrained.tokenizer, tmp_path, ["a", "b"], 300, 0)
     conversations, log = corpus.write_corpus(*arguments), tmp_path / "answers.jsonl"
     answers = log.read_text()
     assert [len(json.loads(line)[1]) for line in answers.splitlines()] == [300, 300]
-    log.write_text(answers[:-9])
-    assert (corpus.write_corpus(*arguments), log.read_text()) == (conversations, answers)
+    first, second = answers.splitlines(keepends=True)
+    engine.default_sampling_params = SamplingParams(top_k=1)  # the corpus has its own settings
+    for damaged in (answers[:-9], first + "\0" * 40 + "\n", "\0" * 8 + second + first, first + "[1, 2]\n"):
+        log.write_text(damaged)
+        before = engine.stats().num_output_tokens
+        assert (corpus.write_corpus(*arguments), log.read_text()) == (conversations, answers)
+        assert engine.stats().num_output_tokens - before == 300
 
 
 @pytest.mark.slow

@@ -1,14 +1,16 @@
 """The text that a drafter learns from: the target's answers, to given prompts or to ones that it writes."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import tqdm
 
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.engine import Engine
+from tpu_spec.training.files import write_atomically
 from tpu_spec.training.rows import Conversation
 
 MAX_PROMPT_TOKENS = 80
@@ -72,8 +74,8 @@ _OPENINGS = (
 
 def prompt_lengths(tokenizer: Tokenizer, prompts: Sequence[str] | int) -> list[int]:
     """For prompts that the model has yet to write, returns the most tokens that one may need."""
-    if isinstance(prompts, int):  # text can take more tokens when it is encoded again, so allow twice as many
-        return [max(prompt_lengths(tokenizer, _OPENINGS)) + 2 * MAX_PROMPT_TOKENS]
+    if isinstance(prompts, int):  # a stray byte is decoded as U+FFFD, which may be encoded as three bytes
+        return [max(prompt_lengths(tokenizer, _OPENINGS)) + 3 * MAX_PROMPT_TOKENS]
     return [len(tokenizer.encode_chat(prompt)) for prompt in prompts]
 
 
@@ -91,29 +93,48 @@ def write_corpus(
         starts = [tokenizer.encode_unfinished_message(opening) for opening in openings]
         writing = {"temperature": 1.1, "min_p": 0.02, "min_tokens": 4, "max_tokens": MAX_PROMPT_TOKENS}
         endings = _generate(engine, starts, writing, seed, folder / "prompts.jsonl")
-        prompts = [
-            opening + tokenizer.decode(ending) for opening, ending in zip(openings, endings, strict=True)
-        ]
-    chats = [tokenizer.encode_chat(prompt) for prompt in prompts]
+        pairs = zip(openings, endings, strict=True)
+        chats = [_written_chat(tokenizer, *pair, engine.max_model_len) for pair in pairs]
+    else:
+        chats = [tokenizer.encode_chat(prompt) for prompt in prompts]
     answering = {"temperature": 0.7, "min_p": 0.1, "max_tokens": max_tokens}
     answers = _generate(engine, chats, answering, seed, folder / "answers.jsonl")
     return [Conversation(chat + answer, len(chat)) for chat, answer in zip(chats, answers, strict=True)]
+
+
+def _written_chat(tokenizer: Tokenizer, opening: str, ending: list[int], max_model_len: int) -> list[int]:
+    """Text can take any number of tokens when it is encoded again, so it is cut until an answer has room."""
+    while len(chat := tokenizer.encode_chat(opening + tokenizer.decode(ending))) >= max_model_len and ending:
+        ending = ending[:-1]
+    return chat
+
+
+def _read_log(log: Path, num_prompts: int, vocab_size: int) -> dict[int, list[int]]:
+    """Takes out the lines that a kill cut short or that a power cut filled with NULs."""
+    data, outputs, kept = log.read_bytes() if log.exists() else b"", {}, []
+    for line in data.split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError, TypeError):
+            index, token_ids = json.loads(line.decode("utf-8-sig"))
+            index = parse_integer("index", index, high=num_prompts - 1)
+            outputs[index] = parse_token_ids("ids", token_ids, vocab_size).tolist()
+            kept.append(line + b"\n")
+    if sum(map(len, kept)) < len(data):
+        with write_atomically(log) as file:
+            file.writelines(kept)
+    return outputs
 
 
 def _generate(
     engine: Engine, prompts: list[list[int]], fields: dict, seed: int, log: Path
 ) -> list[list[int]]:
     """Generates what the log does not hold yet, and adds each output to it as it finishes."""
-    # A line without its end was being written when the run was killed.
-    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
-    outputs = dict(map(json.loads, lines))
+    outputs = _read_log(log, len(prompts), engine.vocab_size)
     missing = [index for index in range(len(prompts)) if index not in outputs]
     params = [SamplingParams(**fields, seed=(seed << 32) + index) for index in missing]
     progress = tqdm.tqdm(
-        desc=f"Writing {log.stem}", total=len(prompts), initial=len(prompts) - len(missing), smoothing=0
+        desc=f"Writing {log.stem}", total=len(prompts), initial=len(outputs), smoothing=0, disable=None
     )
     with log.open("a") as file, progress:
-        file.truncate(sum(len(line) + 1 for line in lines))
         for update in engine.stream([prompts[index] for index in missing], params):
             if update.output:
                 outputs[missing[update.request_id]] = update.output.token_ids

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +87,8 @@ def fit(
     state = _restore(checkpoint, (jnp.int32(0), weights, optimizer.init(weights)))
     state, done = jax.device_put(state, NamedSharding(mesh, whole)), int(state[0])
     source = itertools.islice(shuffled_rows(conversations, width, seed), done * num_rows, None)
-    with tqdm.tqdm(range(done, num_steps), "Training", total=num_steps, initial=done, smoothing=0) as steps:
+    steps = tqdm.tqdm(range(done, num_steps), "Training", num_steps, initial=done, smoothing=0, disable=None)
+    with steps:
         for step in steps:
             rows = lay_out([*itertools.islice(source, num_rows)], width, np.random.default_rng([seed, step]))
             state, agreement = train_step(state, (target.embedding, lm_head), rows, states_of(rows))
@@ -133,5 +136,10 @@ def _optimizer(num_steps: int) -> Any:
 def _restore(checkpoint: Path, initial: Any) -> Any:
     if not checkpoint.exists():
         return initial
-    with np.load(checkpoint) as saved:
-        return jax.tree.unflatten(jax.tree.structure(initial), [jnp.asarray(leaf) for leaf in saved.values()])
+    try:
+        with checkpoint.open("rb") as file, np.load(file) as saved:
+            leaves = [jnp.asarray(leaf) for leaf in saved.values()]
+    except (zipfile.BadZipFile, EOFError, ValueError):
+        warnings.warn(f"{checkpoint} is damaged or cut short, so training starts again.", stacklevel=2)
+        return initial
+    return jax.tree.unflatten(jax.tree.structure(initial), leaves)

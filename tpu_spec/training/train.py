@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.migrations import RUN_FORMAT, upgrade_run
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.identity import checkpoint_digest, spellings
 from tpu_spec.models.layers import Linear, lm_head_of
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.tokenizer import find_tokenizer, read_eos_token_ids
@@ -66,7 +68,7 @@ def train_head(
         raise ValueError(f"Training needs a tokenizer and a chat template, and {model!r} lacks one.")
     output.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
-    _claim(work_folder, {"model": model, "prompts": digest, "seed": seed, "max_tokens": max_tokens})
+    _claim(work_folder, model, {"prompts": digest, "seed": seed, "max_tokens": max_tokens})
 
     weights = read_weights(model, config, jnp.bfloat16)
     engine = Engine(
@@ -121,12 +123,16 @@ def _engine_sizes(
     }
 
 
-def _claim(work_folder: Path, settings: dict[str, object]) -> None:
+def _claim(work_folder: Path, model: str, settings: dict[str, object]) -> None:
     """Makes sure that what the folder holds came from the same settings."""
     work_folder.mkdir(parents=True, exist_ok=True)
     path = work_folder / "run.json"
-    earlier = checkpoint.read_json(path, required=False)
-    if changed := [name for name, value in settings.items() if earlier.get(name, value) != value]:
+    settings = {"format": RUN_FORMAT, "model": checkpoint_digest(model)} | settings
+    earlier = upgrade_run(checkpoint.read_json(path, required=False), path)
+    changed = [name for name, value in settings.items() if earlier.get(name, value) != value]
+    if not {*spellings(str(earlier.get("model_name", model)))} & {*spellings(model)}:
+        changed.insert(0, "model")
+    if changed:
         raise ValueError(
             f"{work_folder} holds a run with another {changed[0]}. Delete it, or choose another folder."
         )
