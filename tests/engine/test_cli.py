@@ -1,11 +1,16 @@
 """The command line, on a tiny model."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import json
 import os
+import pty
+import shutil
 import signal
 import subprocess
 import sys
+import termios
 import time
 import types
 from unittest import mock
@@ -83,6 +88,7 @@ def test_streamed_text_and_json_agree_with_speculation_on_and_off(target, capsys
     assert main(command) == 0
     streamed = capsys.readouterr()
     assert "1.00 tokens per target step, 0 compiles after warm-up" in streamed.err
+    assert "\r" not in streamed.err  # a progress bar is for a terminal
     assert main([*command, "--draft=ngram", "--json", "--logprobs=1"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result.keys() > {field.name for field in dataclasses.fields(RequestOutput)}
@@ -91,7 +97,28 @@ def test_streamed_text_and_json_agree_with_speculation_on_and_off(target, capsys
         30,
         0,
     )
-    assert result["tokens_per_target_step"] > 1
+    assert (result["tokens_per_target_step"] > 1, result["num_fallback_rows"]) == (True, 0)
+
+
+def test_the_models_defaults_fill_in_the_flags_unless_they_are_turned_off(target, tmp_path, monkeypatch):
+    seen = []
+
+    def add_request(self, request_id, prompt, params, **_):
+        seen.append(params)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "add_request", add_request)
+    model = shutil.copytree(target, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    for flags in ([], ["--generation-config=vllm"]):
+        main(["generate", f"--model={model}", "--top-k=5", "--seed=1", *flags, "Hi"])
+    assert seen == [SamplingParams(temperature=0.6, top_k=5, seed=1), SamplingParams(top_k=5, seed=1)]
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"tpu-spec {importlib.metadata.version('tpu-spec')}\n"
 
 
 @pytest.mark.parametrize(
@@ -129,6 +156,8 @@ def test_running_out_of_memory_gives_one_line_and_a_bug_keeps_its_traceback(targ
 
 @pytest.mark.slow
 def test_ctrl_c_while_compiling_stops_cleanly(target):
+    screen, terminal = pty.openpty()  # where the progress bar says what is being compiled
+    termios.tcsetwinsize(terminal, (24, 200))
     with subprocess.Popen(
         [
             sys.executable,
@@ -139,14 +168,18 @@ def test_ctrl_c_while_compiling_stops_cleanly(target):
             "--max-model-len=99",
             "Hi",
         ],
-        stderr=subprocess.PIPE,
+        stderr=terminal,
     ) as process:
+        os.close(terminal)
         seen = b""
-        while b"prefill" not in seen and process.poll() is None:
-            seen += process.stderr.read1()
+        while b"prefill" not in seen:
+            seen += os.read(screen, 4096)
         time.sleep(3)
         process.send_signal(signal.SIGINT)
-        assert (b"Traceback" in process.stderr.read(), process.wait()) == (False, 130)
+        with open(screen, "rb", buffering=0) as rest, contextlib.suppress(OSError):  # Linux's end of file
+            while more := rest.read(4096):
+                seen += more
+        assert (b"Traceback" in seen, process.wait()) == (False, 130)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,13 @@ import pytest
 from tests.engine import fuzzing, tiny
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli import json_lines
+from tpu_spec.cli.job import seed_of_line
 from tpu_spec.cli.job_results import Results
 from tpu_spec.cli.main import main
+from tpu_spec.models.generation_config import sampling_defaults
+from tpu_spec.runtime.intake import seed_of_sample
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*does not reach the model")]
 
 TEMPLATE = (
     "{% if tools is not none %}{{ tools[0].function.name }}{% endif %}{% for m in messages %}"
@@ -46,9 +50,14 @@ OPENAI = {
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tiny.write_model(tmp_path_factory.mktemp("model"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
     engine = Engine.from_pretrained(
         folder, dtype="float32", max_num_seqs=4, min_batch_bucket=4, max_model_len=96
     )
@@ -57,9 +66,16 @@ def engine(tmp_path_factory):
 
 
 @pytest.fixture
-def job(engine, monkeypatch, tmp_path):
-    """Runs `tpu-spec generate` on these bytes, and returns its results in order, or None if it refused."""
-    monkeypatch.setattr(Engine, "from_pretrained", lambda *_, **__: engine)
+def job(engine, folder, monkeypatch, tmp_path):
+    """Runs `tpu-spec generate` on these bytes, and returns its results in order, or None if it failed."""
+
+    def from_pretrained(model, generation_config="auto", **_):
+        defaults = SamplingParams(**sampling_defaults(model, generation_config))
+        monkeypatch.setattr(engine, "default_sampling_params", defaults)
+        return engine
+
+    monkeypatch.setattr(Engine, "from_pretrained", from_pretrained)
+    shutil.copytree(folder, tmp_path / "m")
     monkeypatch.chdir(tmp_path)
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
@@ -79,6 +95,27 @@ def job(engine, monkeypatch, tmp_path):
 
 def num_run(engine):
     return sum(engine.stats().num_finished.values())
+
+
+def keep_results(job, *indices):
+    """Leaves the file as a kill might have, and returns it."""
+    lines = job.output.read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(kept := b"".join(x for x in lines if json.loads(x)["index"] in indices))
+    return kept
+
+
+def assert_refused(job, capsys, named, *arguments):
+    before = job.output.read_bytes()
+    assert job(*arguments) is None
+    assert (named in capsys.readouterr().err, job.output.read_bytes()) == (True, before)
+
+
+def write_defaults(**values):
+    Path("m/generation_config.json").write_text(json.dumps(values))
+
+
+def tokens(results):
+    return [result["token_ids"] for result in results]
 
 
 def batch_line(body, url="/v1/chat/completions"):
@@ -129,6 +166,14 @@ def test_openai_requests_give_the_results_of_plain_lines(engine, job):
         (batch_line(completion, "/v1/completions"), {"prompt": "Hi", "raw": True, "seed": 2, "logprobs": 1}),
         (batch_line({"prompt": [[5, 6]], "seed": 3}, "/v1/completions"), REQUESTS[3]),
         (tool_call('{"a": 1}'), tool_call({"a": 1})),
+        (
+            OPENAI | {"max_completion_tokens": "7", "seed": "4", "logprobs": "TRUE", "top_logprobs": "2"},
+            plain,
+        ),
+        (
+            OPENAI | {"temperature": "0.7", "prompt_cache_options": {"ttl": "30m"}},
+            plain | {"temperature": 0.7},
+        ),
     ]
     results = job([line for pair in pairs for line in pair])
     assert [result.pop("custom_id", None) for result in results[:4]] == [None, None, "request-1", None]
@@ -149,6 +194,7 @@ def test_every_way_to_give_a_schema_constrains_the_output(job):
         {"response_format": {"type": "json_schema", "json_schema": wrapped}},
         {"extra_body": {"guided_json": schema}},
         {"structured_outputs": {"json": json.dumps(schema)}},
+        {"structured_outputs": {"json": schema}, "response_format": {"type": "text"}},
         {"response_format": {"type": "json_object"}},
     ]
     *results, any_object = job([{"prompt": "a", "seed": 0} | way for way in ways])
@@ -195,6 +241,102 @@ def test_the_first_releases_results_are_kept_and_its_fingerprints_still_hold(eng
     assert [x["fingerprint"] for x in resumed[1:4]] == [x["fingerprint"] for x in fresh[1:4]]
 
 
+@pytest.mark.parametrize("release", ["aca1943", "d16adfa"])
+def test_a_released_versions_job_resumes_with_a_seed_for_each_line_and_no_new_default(job, capsys, release):
+    """Each release wrote its file for these lines with --seed 1, and could not read the third."""
+    plain = {"prompt": "a"}
+    lines = [plain, plain, plain | {"prompt_cache_options": {"mode": "explicit"}}]
+    lines += [plain | {"seed": 7, "temperature": 0.5}, plain, plain]
+    fresh = job(lines, "--seed=1")
+    shutil.copy(Path(__file__).with_name("old_results") / f"{release}.jsonl", job.output)
+    keep_results(job, 0, 1, 2, 3)
+    finished = [x for x in job.output.read_bytes().splitlines(keepends=True) if b'"error": null' in x]
+    write_defaults(temperature=0.6)
+    assert_refused(job, capsys, "--generation-config vllm", lines, "--seed=1")
+    resumed = job(lines, "--seed=1", "--generation-config=vllm")
+    assert (len(finished), job.output.read_bytes().startswith(b"".join(finished))) == (3, True)
+    assert tokens(resumed[2:]) == tokens(fresh[2:])
+    assert resumed[0]["token_ids"] == resumed[1]["token_ids"] != fresh[0]["token_ids"]
+    assert job(lines, "--seed=1", "--generation-config=vllm") == resumed
+
+
+def test_each_line_has_its_own_seed_and_minus_one_is_none(engine, job):
+    lines = [{"prompt_token_ids": [5]}] * 2 + [{"prompt_token_ids": [5], "seed": -1}] * 3
+    seeded = job(lines, "--seed=1")
+    params = [SamplingParams(seed=seed_of_line(1, index), max_tokens=5) for index in range(5)]
+    assert tokens(seeded) == [output.token_ids for output in engine.generate([[5]] * 5, params)]
+    keep_results(job, 0, 3)
+    assert job(lines, "--seed=1") == seeded
+    job.output.unlink()
+    assert len({str(ids) for ids in tokens(seeded + job(lines, "--max-tokens=20"))}) == 10
+    seeds = {
+        seed_of_sample(seed_of_line(flag, i), n) for flag in range(9) for i in range(9) for n in range(9)
+    }
+    assert (len(seeds), seed_of_line(1, 0)) == (9**3, 10839640076845830723)
+
+
+def test_a_line_comes_before_the_flags_and_those_before_the_models_defaults(engine, job):
+    write_defaults(temperature=0.5, top_k=3, repetition_penalty=1.5)
+    lines = [REQUESTS[3], REQUESTS[3] | {"top_k": 0, "temperature": 2}]
+    with_defaults = job(lines, "--temperature=5")
+    job.output.unlink()
+    without = job(lines, "--generation-config=vllm")
+    fields = [{"temperature": 5, "top_k": 3}, {"temperature": 2}]
+    fields = [*(x | {"repetition_penalty": 1.5} for x in fields), {}, {"temperature": 2}]
+    expected = engine.generate([[5, 6]] * 4, [SamplingParams(seed=3, max_tokens=5, **x) for x in fields])
+    assert tokens(with_defaults + without) == [output.token_ids for output in expected]
+
+
+def test_other_model_defaults_refuse_a_resume_only_if_a_line_depends_on_them(job, capsys):
+    lines = [REQUESTS[1], REQUESTS[3] | {"top_p": 0.5}]  # the first is greedy
+    expected = job(lines)
+    keep_results(job, 0)
+    write_defaults(top_p=0.9, temperature=1.0, top_k=-1, max_new_tokens=9)
+    assert_refused(job, capsys, "top_p would now apply", [*lines, REQUESTS[3]])
+    assert tokens(job(lines)) == tokens(expected)
+    job([*lines, REQUESTS[3]])
+    assert_refused(job, capsys, "another top_p", [*lines, REQUESTS[3]], "--generation-config=vllm")
+
+
+def test_a_resume_needs_the_same_checkpoint_wherever_it_is_now(job, capsys):
+    expected = job(REQUESTS)
+    keep_results(job, 1)
+    shutil.copytree("m", "copy", copy_function=shutil.copyfile)
+    tiny.write_model(Path("m"), seed=1)
+    assert_refused(job, capsys, "other weights", REQUESTS)
+    assert tokens(job(REQUESTS, "--model=copy")) == tokens(expected)
+
+
+def test_lines_share_cached_prompts_only_under_the_same_salt(engine, job):
+    def num_cached(**salt):
+        before = engine.stats().num_cached_tokens
+        job([{"prompt_token_ids": list(range(100, 170))} | salt])
+        job.output.unlink()
+        return engine.stats().num_cached_tokens - before
+
+    counts = [num_cached(), num_cached(), num_cached(cache_salt="a"), num_cached(cache_salt="a")]
+    assert [*counts, num_cached(cache_salt="b")] == [0, 64, 0, 64, 0]
+
+
+def test_a_job_fails_if_every_line_does_and_names_the_first_cause(job, capsys):
+    bad = [{"prompt": "a", "top_p": 0}, {"prompt": "a", "n": 0}]
+    for _ in range(2):
+        assert job(bad) is None
+        assert "error: Every request failed. Line 1: top_p must" in capsys.readouterr().err
+    assert len(job([*bad, REQUESTS[3]])) == 3
+    printed = capsys.readouterr().err
+    assert ("Line 1: top_p must" in printed, "\r" in printed) == (True, False)
+
+
+def test_a_json_array_is_refused_in_one_message(job, capsys):
+    one_a_line = "[" + ",\n".join(LINES) + "]"
+    for text in (json.dumps(REQUESTS), json.dumps(REQUESTS, indent=2).encode("utf-8-sig"), one_a_line):
+        assert job(text) is None
+        (message,) = capsys.readouterr().err.splitlines()
+        assert ("one JSON array, and must be JSON Lines" in message, job.output.read_bytes()) == (True, b"")
+    assert [bool(result["error"]) for result in job([[REQUESTS[3]], REQUESTS[3]])] == [True, False]
+
+
 def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch):
     monkeypatch.setattr(json_lines, "MAX_LINE_CHARS", 5000)
     image = {"role": "user", "content": [{"type": "image_url"}]}
@@ -214,7 +356,7 @@ def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch
         b'{"prompt": 5}': "prompt must",
         b'{"messages": [{"role": "user"}]}': "messages",
         json.dumps({"messages": [image]}).encode(): "image_url",
-        json.dumps(tool_call("a = 1")).encode(): "TypeError",
+        b'{"prompt": "a", "cache_salt": 1}': "cache_salt",
         json.dumps(batch_line({"input": "a"}, "/v1/embeddings")).encode(): "/v1/embeddings",
         b'{"seed": 1}': "prompt",
         b'{"prompt": "caf\xe9"}': "UTF-8",
@@ -234,10 +376,10 @@ def test_a_bad_line_is_named_and_is_run_again_once_it_is_mended(job, monkeypatch
 
 
 def test_no_line_ends_a_job_whatever_it_raises(engine, job, monkeypatch):
-    def encode_chat(*_, **__):
+    def render_chat(*_, **__):
         raise RuntimeError("a\nbug")
 
-    monkeypatch.setattr(engine.tokenizer, "encode_chat", encode_chat)
+    monkeypatch.setattr(engine.tokenizer, "render_chat", render_chat)
     assert [result["error"] for result in job(REQUESTS[1:])] == ["Line 1: RuntimeError: a bug", None, None]
 
 
@@ -292,25 +434,26 @@ def test_a_rerun_may_spell_the_model_otherwise_and_retries_failures_after_a_flag
 
 
 def test_a_job_never_writes_into_what_is_not_its_own(job, capsys):
-    def assert_refused(named, *arguments):
-        before = job.output.read_bytes()
-        assert job(*arguments) is None
-        assert (named in capsys.readouterr().err, job.output.read_bytes()) == (True, before)
-
     job(LINES[0], "--dtype=float32")
-    assert_refused("another input", LINES[1])
-    assert_refused("model", LINES[0], "--model=other/m")
-    assert_refused("sampling flags", LINES[0], "--top-k=3")
-    assert_refused("--dtype float32", LINES[0], "--dtype=bfloat16")
-    assert_refused("--logprobs-mode raw", LINES[0], "--dtype=float32", "--logprobs-mode=processed")
-    assert_refused("no requests", "\n")
-    assert_refused("both", LINES[0], f"--input={job.output}")
+    tiny.write_model(Path("other/m"), seed=1)
+    for named, *arguments in [
+        ("another input", LINES[1]),
+        ("model", LINES[0], "--model=other/m"),
+        ("sampling flags", LINES[0], "--top-k=3"),
+        ("--dtype float32", LINES[0], "--dtype=bfloat16"),
+        ("--logprobs-mode raw", LINES[0], "--dtype=float32", "--logprobs-mode=processed"),
+        ("no requests", "\n"),
+        ("both", LINES[0], f"--input={job.output}"),
+    ]:
+        assert_refused(job, capsys, named, *arguments)
     other_job = Results(job.output)
-    assert_refused("Another job", LINES[0])
+    assert_refused(job, capsys, "Another job", LINES[0])
     other_job.close()
+    job.output.write_bytes(job.output.read_bytes().replace(b'"format": ', b'"format": 9'))
+    assert_refused(job, capsys, "Upgrade tpu-spec", LINES[0])
     for contents in (b"my notes", job.output.read_text().encode("utf-16-le")):
         job.output.write_bytes(contents)
-        assert_refused("not a result", LINES[0])
+        assert_refused(job, capsys, "not a result", LINES[0])
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -1,6 +1,7 @@
 """`tpu-spec precompile --topology`: whether programs compile for a slice, and fit its chips."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Deployment:
         try:
             with topology.compiling_for(self._chip, self._mesh) as sharding:
                 compiled = compile_each(
-                    [*programs], lambda name: programs[name].compile(sharding), progress=True
+                    [*programs], lambda name: programs[name].compile(sharding), progress=sys.stderr.isatty()
                 )
         except jax.errors.JaxRuntimeError as error:
             reason = str(error).partition("\n")[0].rstrip(".")

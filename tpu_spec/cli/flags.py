@@ -11,6 +11,7 @@ from tpu_spec.backends.choice import IMPLEMENTATIONS
 from tpu_spec.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.models.generation_config import GENERATION_CONFIGS
 from tpu_spec.runtime import compile_cache, devices
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
@@ -30,6 +31,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="drafts per step (default 4), or auto",
     )
     add("--method", choices=METHODS, help="how drafts are verified (default coupled)")
+    parser.add_argument(
+        "--generation-config",
+        choices=GENERATION_CONFIGS,
+        help="auto (default) takes sampling defaults from generation_config.json; vllm takes none",
+    )
     add_other_engine_flags(parser)
 
 
@@ -61,11 +67,11 @@ def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, metavar="T", help="0 is greedy (default 1)")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's, or 1)")
     add("--top-k", type=int, metavar="K", help="keep the K best tokens")
     add("--top-p", type=float, metavar="P", help="keep the best tokens up to this mass")
     add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
-    add("--seed", type=int, help="makes the output repeatable")
+    add("--seed", type=int, help="makes the output repeatable; a job's lines each get their own from it")
     add("--repetition-penalty", type=float, metavar="X", help="for tokens in prompt or output (1 is off)")
     add("--frequency-penalty", type=float, metavar="X", help="subtracted per use in the output")
     add("--presence-penalty", type=float, metavar="X", help="subtracted once for a token in the output")
@@ -73,7 +79,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--allowed-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
     add("--bad-words-token-ids", type=_json, metavar="JSON", help="as in '[[5], [6, 7]]'")
     add("--min-tokens", type=int, metavar="N", help="tokens before the output may stop")
-    add("--max-tokens", type=int, metavar="N", help="default: until --max-model-len")
+    add("--max-tokens", type=int, metavar="N", help="default: the model's, or until --max-model-len")
     add("--stop-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
     add("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
     add("--ignore-eos", action="store_const", const=True, help="go on past the model's end token")
@@ -109,7 +115,8 @@ def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -
     draft = parse_draft(arguments.draft)
     if needs_draft and draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
         warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
-    loading = {name: getattr(arguments, name) for name in ("draft_config", "dtype", "tensor_parallel_size")}
+    names = ("draft_config", "dtype", "tensor_parallel_size", "generation_config")
+    loading = {name: getattr(arguments, name, None) for name in names}
     options |= {name: value for name, value in (loading | {"draft": draft}).items() if value is not None}
     return {"cache_dir": compile_cache.default_folder()} | options
 

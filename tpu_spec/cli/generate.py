@@ -69,9 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def load_engine() -> Engine:
         # The job reads ahead by the number of slots, which is never meant to fill the queue.
-        engine = _load(arguments.model, options | {"max_queue_len": sys.maxsize})
-        engine.precompile(progress=True)
-        return engine
+        return _load(arguments.model, options | {"max_queue_len": sys.maxsize})
 
     output = None if str(arguments.output) == "-" else arguments.output
     job = JobIdentity(defaults=fields, model=arguments.model, engine_options=options)
@@ -106,7 +104,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     prompt, params, grammar = read_request(fields | {"prompt": text}, fields, engine)
     # The request is checked here, before the wait for the compiler.
     engine.add_request(0, prompt, params, grammar=grammar)
-    engine.precompile(progress=True)
+    engine.precompile(progress=sys.stderr.isatty())
 
     started = time.perf_counter()
     with record_compiles() as compiles:
@@ -119,18 +117,19 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
 
     samples = output.outputs or [output]
     count = sum(len(sample.token_ids) for sample in samples)
-    tokens_per_step = engine.stats().tokens_per_step
+    stats = engine.stats()
     if arguments.json:
         figures = {
             "tokens_per_second": count / seconds,
-            "tokens_per_target_step": tokens_per_step,
+            "tokens_per_target_step": stats.tokens_per_step,
+            "num_fallback_rows": stats.num_fallback_rows,
             "compiles_after_warmup": len(compiles),
         }
         _show(to_json(dataclasses.asdict(output) | figures))
     else:
         print(
             f"\n{count} tokens ({output.finish_reason}), {count / seconds:.1f} tokens/s,"
-            f" {tokens_per_step:.2f} tokens per target step, {len(compiles)} compiles after warm-up",
+            f" {stats.tokens_per_step:.2f} tokens per target step, {len(compiles)} compiles after warm-up",
             file=sys.stderr,
         )
     if error := next((sample.error for sample in samples if sample.error), None):

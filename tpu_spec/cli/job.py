@@ -19,7 +19,10 @@ from tpu_spec.cli.job_identity import JobIdentity
 from tpu_spec.cli.job_request import read_request
 from tpu_spec.cli.job_results import Results
 from tpu_spec.cli.json_lines import Line, read_lines
+from tpu_spec.cli.openai_request import from_openai
 from tpu_spec.cli.write_errors import naming
+from tpu_spec.models.identity import spellings
+from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host, is_first_host
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.outputs import RequestOutput
@@ -39,7 +42,7 @@ _NO_OUTPUT = RequestOutput(
 
 
 def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Callable[[], Engine]) -> None:
-    """Everything about the files is checked before the wait for the model."""
+    """Everything about the files is checked before the model is loaded."""
     if output and output.exists() and source.exists() and output.is_file() and output.samefile(source):
         raise ValueError(f"--input and --output are both {output}. Choose another --output.")
     if not is_first_host():  # every host runs every request, and the first keeps the results
@@ -48,19 +51,21 @@ def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Ca
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         check_same_on_every_host("The input or a sampling flag", repr((digest, job.defaults)))
-        num_requests = _compare(job, read_lines(path), source, output, results)
+        num_requests = _compare(job, path, source, output, results)
         done = set(from_first_host(np.array([*results.earlier], np.int32)).tolist())
-        num_failed = sum(bool(result.error) for result in results.earlier.values())
+        errors = {index: result.error for index, result in results.earlier.items() if result.error}
         speed = ""
         if len(done) < num_requests:
-            engine = load_engine()
+            engine, settings = load_engine(), job.settings
+            check_same_on_every_host("The model", repr((settings.checkpoint, settings.generation_config)))
+            engine.precompile(progress=sys.stderr.isatty())
             started = time.perf_counter()
             missing = (entry for entry in enumerate(read_lines(path)) if entry[0] not in done)
             with tqdm.tqdm(total=num_requests, initial=len(done), unit="request", disable=None) as bar:
                 for index, line, fields in _answer(engine, missing, job.defaults):
-                    has_failed = bool(fields["error"])
-                    results.write(index, job.fingerprint(line, has_failed), job.settings, fields)
-                    num_failed += has_failed
+                    results.write(index, job.fingerprint(line, bool(fields["error"])), settings, fields)
+                    if fields["error"]:
+                        errors[index] = fields["error"]
                     bar.update()
             stats = engine.stats()
             speed = (
@@ -68,19 +73,30 @@ def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Ca
                 f" {stats.tokens_per_step:.2f} tokens per target step,"
                 f" {stats.num_preemptions} preemptions"
             )
-    print(
-        f"{num_requests} requests: {len(done)} from an earlier run, {num_failed} failed{speed}",
-        file=sys.stderr,
-    )
+    summary = f"{num_requests} requests: {len(done)} from an earlier run, {len(errors)} failed{speed}"
+    if 0 < len(errors) < num_requests:
+        print(f"The first failure: {errors[min(errors)]}", file=sys.stderr)
+    print(summary, file=sys.stderr)
+    if len(errors) == num_requests:
+        raise ValueError(f"Every request failed. {errors[0]}")
 
 
-def _compare(
-    job: JobIdentity, lines: Iterator[Line], source: Path, output: Path | None, results: Results
-) -> int:
+def seed_of_line(seed: int, index: int) -> int:
+    """A hash, so that a line shares noise with no other line, nor with another's `n` samples."""
+    words = (seed % 2**64).to_bytes(8, "little") + index.to_bytes(8, "little")
+    return int.from_bytes(hashlib.sha256(b"line" + words).digest()[:8], "little")
+
+
+def _compare(job: JobIdentity, path: Path, source: Path, output: Path | None, results: Results) -> int:
     """Counts the requests, and forgets the errors that are to be tried again."""
+    if conflict := job.conflict(results.runs, read_lines(path)):
+        raise ValueError(f"{output} {conflict}, or choose another --output.")
+    # The runs that recorded a name had this very checkpoint, wherever it was then.
+    models = [job.model, *(run.model for run in results.runs if run.model)]
+    model_names = [*dict.fromkeys([*models, *(name for model in set(models) for name in spellings(model))])]
     unmatched, count = dict(results.earlier), 0
-    for count, line in enumerate(lines, start=1):
-        if (result := unmatched.get(count - 1)) and job.answers(result, line):
+    for count, line in enumerate(read_lines(path), start=1):
+        if (result := unmatched.get(count - 1)) and job.answers(result, line, model_names):
             del unmatched[count - 1]
     if count == 0:
         raise ValueError(f"{source} holds no requests.")
@@ -89,12 +105,6 @@ def _compare(
             f"{output} answers request {min(others)} of another input, model or sampling flags."
             " Delete it, or choose another --output."
         )
-    for name, value in job.settings.items():
-        if recorded := {x for setting, x in results.settings if setting == name and x != value}:
-            raise ValueError(
-                f"{output} was written with --{name.replace('_', '-')} {min(recorded)}, and this run has"
-                f" {value}. Use the same, or choose another --output."
-            )
     results.forget(unmatched.keys())
     return count
 
@@ -110,8 +120,10 @@ def _answer(
             try:
                 record = line.parse()
                 labels = _labels(record)
-                prompt, params, grammar = read_request(record, defaults, engine)
-                engine.add_request(index, prompt, params, grammar=grammar)
+                own = from_openai(record)
+                seeding = {"seed": seed_of_line(defaults["seed"], index)} if "seed" in defaults else {}
+                prompt, params, grammar = read_request(own, {**defaults, **seeding}, engine)
+                engine.add_request(index, prompt, params, grammar=grammar, cache_salt=_cache_salt(own))
                 pending[index] = line, labels
             except Exception as error:  # whatever one line raises, the others go on
                 message = str(error) if isinstance(error, ValueError) else ""
@@ -123,6 +135,12 @@ def _answer(
             if update.output:
                 line, labels = pending.pop(update.request_id)
                 yield update.request_id, line, labels | _fields(line, update.output)
+
+
+def _cache_salt(request: Mapping[str, Any]) -> str:
+    """Lines without a salt share cached work with each other, and with no line that has one."""
+    salt = Settings(request, "It").checked("cache_salt", "", "a text", lambda x: x and isinstance(x, str))
+    return hashlib.sha256(ascii(salt).encode()).hexdigest()
 
 
 def _labels(record: Mapping[str, Any]) -> dict[str, Any]:

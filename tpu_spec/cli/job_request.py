@@ -1,20 +1,21 @@
 """Turns a JSON object, or the command line's one prompt, into the arguments of `Engine.add_request`."""
 
-import contextlib
 import dataclasses
-import difflib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tpu_spec.cli.openai_request import OPENAI_FIELDS, from_openai, with_parsed_arguments, with_text_content
+from tpu_spec.cli.openai_chat import chat_prompt
+from tpu_spec.cli.openai_request import OPENAI_FIELDS
+from tpu_spec.cli.request_keys import refuse_unknown
 from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.grammar import Grammar
 
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs")
 _SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema")
+_OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_special_tokens")
 FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *_SAMPLING_FIELDS, *OPENAI_FIELDS)
 
 
@@ -24,19 +25,19 @@ class Request(NamedTuple):
     grammar: Grammar | None
 
 
-def read_request(record: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> Request:
-    """A field that is null counts as absent, as in a table that was saved as JSON."""
-    own = from_openai(record)
-    for name in own:
-        if name not in FIELDS:
-            close = difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=0.8)
-            remedy = f"Did you mean {close[0]!r}?" if close else 'Your own data can go under "id".'
-            raise ValueError(f"The field {name!r} is not known. {remedy}")
+def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> Request:
+    """`own`, from `from_openai`, takes precedence over the flags' `defaults`, and those over the model's."""
+    refuse_unknown(own, FIELDS)
     fields = {name: value for name, value in {**defaults, **own}.items() if value is not None}
-    params = SamplingParams(**{name: fields[name] for name in _SAMPLING_FIELDS if name in fields})
+    sampling = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    params = dataclasses.replace(engine.default_sampling_params, **sampling)
     grammar = _grammar(engine, fields["json_schema"]) if "json_schema" in fields else None
     prompt = _plain_prompt(fields, engine)
+    if not isinstance(prompt, list):  # a text gets the start token, and a chat what its template writes
+        Settings(own, "It").require({"add_special_tokens": (prompt is not None,)})
     if prompt is None:
+        if own.get("raw"):
+            raise ValueError("raw is for a prompt. messages always go through the chat template.")
         return Request(_chat_prompt(fields, defaults, engine), params, grammar)
     if unused := [name for name in _CHAT_FIELDS if own.get(name)]:
         raise ValueError(f"{unused[0]} is for the chat template, which this prompt does not go through.")
@@ -63,24 +64,16 @@ def _plain_prompt(fields: Mapping[str, Any], engine: Engine) -> Any:
 
 
 def _chat_prompt(fields: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> list[int]:
-    messages = with_text_content(fields.get("messages", [{"role": "user", "content": fields.get("prompt")}]))
+    messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
     if engine.tokenizer is None:
         raise ValueError("messages needs a tokenizer.json, and the model has none.")
-    if not isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
-        raise ValueError("chat_template_kwargs must be a JSON object.")
-    shared = defaults.get("chat_template_kwargs", {})
+    variables, shared = (source.get("chat_template_kwargs", {}) for source in (fields, defaults))
     if variables.get("chat_template", shared.get("chat_template")) != shared.get("chat_template"):
         # A template is a program, and one that never ends would hold up the other lines.
         raise ValueError("A line may not set chat_template. Put it in --chat-template-kwargs.")
-    options = {
-        "max_model_len": engine.max_model_len,
-        "tools": fields.get("tools"),
-        "chat_template_kwargs": shared | variables,
-    }
-    if (parsed := [*map(with_parsed_arguments, messages)]) != messages:
-        with contextlib.suppress(ValueError):  # a few templates need the arguments as a text
-            return engine.tokenizer.encode_chat(parsed, **options)
-    return engine.tokenizer.encode_chat(messages, **options)
+    return chat_prompt(
+        engine.tokenizer, messages, fields.get("tools"), shared | variables, engine.max_model_len
+    )
 
 
 def _grammar(engine: Engine, schema: Any) -> Grammar:

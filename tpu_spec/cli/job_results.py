@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
@@ -13,22 +14,40 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tpu_spec.cli.json_lines import to_json
 from tpu_spec.cli.write_errors import naming
+from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.migrations import RESULT_FORMAT, UnknownFormatError, upgrade_result
 
 _START = b'{"index": '
 _PADDING = b" \t\r\n\0"  # after a power cut, a file may end in NULs where its last writes were due
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """What a result depends on, besides its request. None stands for what its release did not record."""
+
+    dtype: str | None = None
+    logprobs_mode: str | None = None
+    model: str | None = None  # as it was typed
+    checkpoint: str | None = None  # its digest
+    generation_config: Mapping[str, Any]  # the model's defaults that were in force
+
+    def __post_init__(self) -> None:
+        SamplingParams(**self.generation_config)
+        if not isinstance(self.model, str | None):
+            raise ValueError(f"{self.model=} must be a text.")
+
+
 class Earlier(NamedTuple):
     """What an earlier run wrote for a request."""
 
-    fingerprint: str
+    fingerprint: str | None  # None answers no request
     error: str | None
 
 
 class _Record(NamedTuple):
     request: int  # its index
     result: Earlier
-    settings: list[tuple[str, str]]
+    settings: RunSettings
     line: bytes
     end: int  # in the file
 
@@ -37,7 +56,7 @@ class Results:
     def __init__(self, path: Path | None) -> None:
         """Opens the file, or for None standard output."""
         self.earlier: dict[int, Earlier] = {}  # by the request's index
-        self.settings: set[tuple[str, str]] = set()  # names and values, from the results that record them
+        self.runs: list[RunSettings] = []  # of the results without an error, the latest last
         self._path, self._files = path, contextlib.ExitStack()
         if path is None or (path.exists() and not path.is_file()):  # a pipe has no past
             self._file = self._files.enter_context(path.open("wb")) if path else sys.stdout.buffer
@@ -47,7 +66,8 @@ class Results:
             size = 0
             for record in self._read():
                 self.earlier[record.request], size = record.result, record.end
-                self.settings.update(() if record.result.error else record.settings)
+                if not record.result.error and [record.settings] != self.runs[-1:]:
+                    self.runs.append(record.settings)
             self._file.truncate(size)
         except BaseException:
             self.close()
@@ -57,10 +77,9 @@ class Results:
         with naming(self._path):  # it tries again to write what a full disk refused
             self._files.close()
 
-    def write(
-        self, index: int, fingerprint: str, settings: Mapping[str, str], fields: Mapping[str, Any]
-    ) -> None:
-        line = to_json({"index": index, **fields, "settings": dict(settings), "fingerprint": fingerprint})
+    def write(self, index: int, fingerprint: str, settings: RunSettings, fields: Mapping[str, Any]) -> None:
+        origin = {"settings": vars(settings), "fingerprint": fingerprint, "format": RESULT_FORMAT}
+        line = to_json({"index": index, **fields, **origin})
         with naming(self._path):
             self._file.write(line.encode() + b"\n")
             self._file.flush()
@@ -104,10 +123,11 @@ class Results:
             if not line.endswith(b"\n") and _START.startswith(text[: len(_START)]):
                 return  # it was being written when the job was killed
             try:
-                record = json.loads(text.decode())
+                record = upgrade_result(json.loads(text.decode()), self._path)
                 result = Earlier(record["fingerprint"], str(record["error"]) if record["error"] else None)
-                settings = [(name, str(value)) for name, value in record.get("settings", {}).items()]
-                index = int(record["index"])
+                settings, index = RunSettings(**record["settings"]), int(record["index"])
+            except UnknownFormatError:
+                raise
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 raise ValueError(
                     f"{self._path}, line {number}, is not a result. Delete it, or use another --output."

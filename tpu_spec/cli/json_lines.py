@@ -1,6 +1,7 @@
 """Reads and writes JSON Lines. A line that cannot be read spoils no other."""
 
 import io
+import itertools
 import json
 import math
 import re
@@ -12,6 +13,7 @@ MAX_LINE_CHARS = 8 << 20
 _MAX_DEPTH = 100  # Python could read somewhat deeper values than it can write back
 _TOO_DEEP = f"It is nested more than {_MAX_DEPTH} levels deep."
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of bytes that are not UTF-8
+_ARRAY_OF_OBJECTS = re.compile(r"[\s\ufeff]*\[\s*(\{|$)")
 
 
 class Line(NamedTuple):
@@ -27,7 +29,7 @@ class Line(NamedTuple):
             # Joining files leaves their byte-order marks in the middle.
             record = json.loads(self.text.lstrip("\ufeff").rstrip(), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
-            remedy = "Each line must hold one whole object, with no array around the lines."
+            remedy = "Each line must hold one whole object."
             raise ValueError(f"It is not JSON: {error.msg} (column {error.colno}). {remedy}") from None
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
@@ -42,9 +44,22 @@ def read_lines(path: Path) -> Iterator[Line]:
     """Yields the lines that are not blank."""
     with path.open("rb") as raw:
         try:
-            yield from _split(io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape"))
+            lines = _split(io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape"))
+            if _opens_an_array(first := [*itertools.islice(lines, 2)]):
+                raise ValueError(
+                    f"{path} is one JSON array, and must be JSON Lines: an object on each line, with no"
+                    " brackets around them and no commas between. jq -c '.[]' converts it."
+                )
+            yield from itertools.chain(first, lines)
         except UnicodeError as error:
             raise ValueError(f"{path} is damaged ({error}). Save it again, as UTF-8.") from None
+
+
+def _opens_an_array(first: list[Line]) -> bool:
+    """An array that ends on the first of several lines is only a bad line."""
+    if not (first and _ARRAY_OF_OBJECTS.match(first[0].text)):
+        return False
+    return len(first) == 1 or not first[0].text.rstrip().endswith("]")
 
 
 def _split(file: TextIO) -> Iterator[Line]:

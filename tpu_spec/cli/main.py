@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import importlib.metadata
 import os
 import signal
 import sys
@@ -41,11 +42,20 @@ def _stop_at_once(*_: Any) -> None:
     os._exit(130)
 
 
+class _ShowVersion(argparse.Action):
+    """Looks it up only when asked, since the other commands also run from a tree that is not installed."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.prog, importlib.metadata.version("tpu-spec"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     # These take a while to import, and Ctrl-C should be clean then too.
     from tpu_spec.cli import bench, check, generate, precompile, train_draft
 
     parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (generate, precompile, check, bench, train_draft):
         command.register(commands)

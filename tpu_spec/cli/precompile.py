@@ -64,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
         programs = _sampler_programs(arguments.vocab_size, options, jax.default_backend())
         with compile_cache.using(options["cache_dir"]):
             print_table(
-                compile_each([*programs], lambda name: compile_by_calling(programs[name]), progress=True)
+                compile_each(
+                    [*programs], lambda name: compile_by_calling(programs[name]), progress=sys.stderr.isatty()
+                )
             )
     print(f"The cache is in {options['cache_dir']}.")
     return 0
@@ -88,7 +90,7 @@ def _compile_engines(model: str, options: Mapping[str, Any]) -> None:
     # `generate` has one slot for a single prompt, unless it is told otherwise.
     for slots in [config.max_num_seqs] if "max_num_seqs" in options else [config.max_num_seqs, 1]:
         engine = Engine(target, proposer=proposer, **vars(dataclasses.replace(config, max_num_seqs=slots)))
-        programs = engine.precompile(progress=True)
+        programs = engine.precompile(progress=sys.stderr.isatty())
         print(f"max_num_seqs={slots}, max_model_len={engine.max_model_len}")
         print_table(programs)
 

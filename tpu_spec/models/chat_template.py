@@ -16,7 +16,9 @@ import jinja2.sandbox
 
 from tpu_spec.models.checkpoint import read_text
 from tpu_spec.models.settings import Settings
+from tpu_spec.models.template_outline import TemplateOutline, outline_of
 
+MAX_LIST_ITEMS = 4096  # some templates take time in the square of a list's length
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "\N{OBJECT REPLACEMENT CHARACTER}end of the message\N{OBJECT REPLACEMENT CHARACTER}"
 
@@ -37,14 +39,15 @@ class ChatTemplates:
     def has_default(self) -> bool:
         return "default" in self._sources
 
-    def render(self, messages: Any, variables: Mapping[str, Any]) -> str:
-        chat, variables = _read_messages(messages), {"tools": None, "documents": None} | _plain(variables)
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        chat = as_json(messages, "messages")
+        variables = {"tools": None, "documents": None} | as_json(variables, "chat_template_kwargs")
         options = Settings(variables, "The request")
         continues = options.flag("continue_final_message")
         opens_turn = options.flag("add_generation_prompt", not continues)
         if opens_turn and continues:
             raise ValueError("add_generation_prompt and continue_final_message cannot both be true.")
-        chosen = options.checked("chat_template", None, "a text", lambda x: isinstance(x, str))
+        template, _ = self._template(variables)
         for name in ("continue_final_message", "chat_template"):
             variables.pop(name, None)
         for name in ("tools", "documents"):
@@ -52,7 +55,6 @@ class ChatTemplates:
                 raise ValueError(f"{name} must be a list of JSON objects.")
         if "messages" in variables:
             raise ValueError("chat_template_kwargs must not replace messages.")
-        template = self._template(chosen, has_tools=variables["tools"] is not None)
         if continues:
             _mark_end(chat[-1])
         try:
@@ -62,7 +64,13 @@ class ChatTemplates:
             raise ValueError(f"The chat template refused these messages: {kind}{error}") from None
         return _up_to_mark(text) if continues else text
 
-    def _template(self, chosen: str | None, *, has_tools: bool) -> jinja2.Template:
+    def outline(self, variables: Mapping[str, Any]) -> TemplateOutline:
+        """Describes the template that `render` would choose."""
+        return self._template(variables)[1]
+
+    def _template(self, variables: Mapping[str, Any]) -> tuple[jinja2.Template, TemplateOutline]:
+        options, has_tools = Settings(variables, "The request"), variables.get("tools") is not None
+        chosen = options.checked("chat_template", None, "a text", lambda x: isinstance(x, str))
         name = chosen or ("tool_use" if has_tools and "tool_use" in self._sources else "default")
         is_own = name in self._sources
         if not is_own and "{" not in name:
@@ -86,9 +94,11 @@ def _sources_in(value: Any, path: Path) -> dict[str, str]:
     return value
 
 
-def _read_messages(messages: Any) -> list[dict[str, Any]]:
-    """Returns a copy, without the nulls that APIs write for absent fields and that templates would print."""
-    chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else _plain(messages)
+def read_chat(messages: Any) -> list[dict[str, Any]]:
+    """Like `transformers`, drops the nulls that APIs write, and gives reasoning each of its usual names."""
+    chat = as_json(
+        [{"role": "user", "content": messages}] if isinstance(messages, str) else messages, "messages"
+    )
     if not chat or not _is_list_of_objects(chat):
         raise ValueError("messages must be a text, or a list of at least one message.")
     chat = [{name: value for name, value in message.items() if value is not None} for message in chat]
@@ -102,21 +112,23 @@ def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any, name: str) -> Any:
     """Copies a value as JSON's types. The sandbox would let a template call any other object's methods."""
     if isinstance(value, str):
         return str.__str__(value)
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_json(item, key) for key, item in value.items()}
     if isinstance(value, Sequence):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+        if len(value) > MAX_LIST_ITEMS:
+            raise ValueError(f"{name} has {len(value)} items, more than the limit of {MAX_LIST_ITEMS}.")
+        return (tuple if isinstance(value, tuple) else list)(as_json(item, name) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(dataclasses.asdict(value))
+        return as_json(dataclasses.asdict(value), name)
     for method in ("model_dump", "tolist"):  # the OpenAI client's objects, and NumPy's
         if hasattr(value, method):
-            return _plain(getattr(value, method)())
+            return as_json(getattr(value, method)(), name)
     raise ValueError(f"A chat, its tools and its variables hold JSON values, not a {type(value).__name__}.")
 
 
@@ -148,7 +160,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(source: str) -> jinja2.Template:
+def _compiled(source: str) -> tuple[jinja2.Template, TemplateOutline]:
     """Templates come with downloads, so they run sandboxed."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -156,7 +168,7 @@ def _compiled(source: str) -> jinja2.Template:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
-    return environment.from_string(source)
+    return environment.from_string(source), outline_of(environment.parse(source))
 
 
 def _to_json(

@@ -8,9 +8,10 @@ from typing import Any
 
 import tokenizers
 
-from tpu_spec.models.chat_template import ChatTemplates
+from tpu_spec.models.chat_template import ChatTemplates, read_chat
 from tpu_spec.models.checkpoint import read_json, read_text
 from tpu_spec.models.settings import Settings, is_integer
+from tpu_spec.models.template_outline import TemplateOutline
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -34,12 +35,24 @@ class Tokenizer:
         self._templates = ChatTemplates(folder, config)
         _add_tokens(self._backend, Settings(tokens, str(folder / "tokenizer_config.json")))
 
-    def encode(self, text: str, *, max_model_len: int | None = None) -> list[int]:
-        """Returns the ids of plain text, with the start token if the model has one.
+    def encode(
+        self, text: str, *, max_model_len: int | None = None, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Returns the ids of plain text, by default with the start token if the model has one.
 
         A text with more characters than `max_model_len` tokens can hold is refused before it is read.
         """
-        return self._encode(text, max_model_len, add_special_tokens=True)
+        limit = max_model_len
+        if limit and len(text) > limit and len(text) > limit * self._longest_token:
+            raise ValueError(
+                f"The prompt has {len(text)} characters, more than max_model_len={limit} tokens can hold."
+                " Shorten it, or raise the limit."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_chat(
         self,
@@ -64,15 +77,24 @@ class Tokenizer:
         """
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must map the template's variables to their values.")
-        variables = {**self._named_tokens, **(chat_template_kwargs or {}), **variables}
-        text = self._templates.render(messages, variables if tools is None else variables | {"tools": tools})
-        return self._encode(text, max_model_len, add_special_tokens=False)
+        variables = {**(chat_template_kwargs or {}), **variables}
+        text = self.render_chat(
+            read_chat(messages), variables if tools is None else variables | {"tools": tools}
+        )
+        return self.encode(text, max_model_len=max_model_len, add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Returns the template's text for these very messages. `tools` is one of the variables."""
+        return self._templates.render(messages, {**self._named_tokens, **variables})
+
+    def chat_template_outline(self, variables: Mapping[str, Any]) -> TemplateOutline:
+        return self._templates.outline(variables)
 
     def encode_unfinished_message(self, text: str) -> list[int]:
         """Returns a chat that breaks off inside the user's message, for the model to complete."""
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        chat = self._templates.render(text + marker, self._named_tokens)
-        return self._encode(chat.partition(marker)[0], None, add_special_tokens=False)
+        chat = self.render_chat(read_chat(text + marker), {})
+        return self.encode(chat.partition(marker)[0], add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
@@ -106,18 +128,6 @@ class Tokenizer:
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: models of one family add their own."""
         return self._backend.get_vocab(False) == other._backend.get_vocab(False)
-
-    def _encode(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
-        if limit and len(text) > limit and len(text) > limit * self._longest_token:
-            raise ValueError(
-                f"The prompt has {len(text)} characters, more than max_model_len={limit} tokens can hold."
-                " Shorten it, or raise the limit."
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     @functools.cached_property
     def _longest_token(self) -> int:
