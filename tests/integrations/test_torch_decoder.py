@@ -178,6 +178,103 @@ def test_a_model_that_cannot_be_driven_is_refused(model, options, named):
         ours.TorchDecoder(model(), **options)
 
 
+NEO = {"attention_types": [[["global", "local"], 1]], "window_size": 6}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "overrides", "options", "named"),
+    [
+        ("gpt_neo", NEO, SIZES, "GPTNeoForCausalLM .*plain forward"),
+        ("gpt_neo", NEO | {"max_position_embeddings": 64}, {}, "GPTNeoForCausalLM .*max_model_len=64"),
+        ("roberta", {"is_decoder": True}, SIZES, "RobertaForCausalLM .*plain forward"),
+        ("camembert", {"is_decoder": True}, SIZES, "CamembertForCausalLM .*plain forward"),
+        ("data2vec-text", {"is_decoder": True}, SIZES, "Data2VecTextForCausalLM .*plain forward"),
+        ("moshi", {"sliding_window": 30, "ffn_dim": 48}, SIZES, "MoshiForCausalLM .*position 31"),
+    ],
+)
+def test_a_model_that_disagrees_with_its_plain_forward_is_refused(family, overrides, options, named, dtype):
+    with pytest.raises(ValueError, match=named):
+        ours.TorchDecoder(make_model(family, **overrides).to(getattr(torch, dtype)), **options)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rounding_and_a_routers_near_ties_refuse_no_model(family, dtype):
+    ours.TorchDecoder(make_model(family).to(getattr(torch, dtype)), "ngram", **SIZES)
+
+
+def test_a_fault_at_the_far_end_of_several_plain_passes_is_found(monkeypatch):
+    def clip_positions(_, args, keywords):
+        if "position_ids" in keywords:
+            keywords["position_ids"] = keywords["position_ids"].clamp(max=38)
+        return args, keywords
+
+    monkeypatch.setattr("tpu_spec.models.agreement.LONGEST_PLAIN_PASS", 16)
+    model = make_model("gemma3_text")
+    model.register_forward_pre_hook(clip_positions, with_kwargs=True)
+    ours.TorchDecoder(model, **SIZES | {"max_model_len": 39})
+    with pytest.raises(ValueError, match="position 39"):
+        ours.TorchDecoder(model, **SIZES)
+
+
+def generate_with(processor, model, **options):
+    inputs = torch.tensor([PROMPTS[1]])
+    return model.generate(inputs, logits_processor=[processor], max_new_tokens=12, **options)
+
+
+def processor_for(**fields):
+    return ours.SamplingLogitsProcessor(SamplingParams(**fields), torch.tensor([PROMPTS[1]]))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "off"),
+    [("repetition_penalty", 5.0, 1.0), ("no_repeat_ngram_size", 1, 0), ("suppress_tokens", [7], None)],
+)
+def test_what_a_generation_config_puts_before_the_processor_is_refused_with_a_remedy(name, value, off):
+    model, fields = make_model(), {"seed": 4, "allowed_token_ids": range(5, 30)}
+    setattr(model.generation_config, name, value)
+    for options in ({}, {"assistant_model": make_model()}, {"prompt_lookup_num_tokens": 2}):
+        with pytest.raises(ValueError, match=f"Pass generate {name}={off}"):
+            generate_with(processor_for(**fields), model, **options)
+    text = generate_with(processor_for(**fields), model, **{name: off})[0, 8:].tolist()
+    assert text == plain_text(model, PROMPTS[1], SamplingParams(**fields, max_tokens=12))
+
+
+def test_a_penalty_that_the_caller_gives_generate_applies_once_or_is_refused():
+    model, fields = make_model(), {"seed": 4, "allowed_token_ids": range(5, 12)}
+    theirs = generate_with(processor_for(**fields), model, repetition_penalty=3.0)
+    assert theirs.equal(generate_with(processor_for(**fields, repetition_penalty=3), model))
+    with pytest.raises(ValueError, match=r"Pass generate repetition_penalty=1\.0"):
+        generate_with(processor_for(**fields, repetition_penalty=3), model, repetition_penalty=3.0)
+
+
+def test_scores_and_watermarks_are_refused_and_logits_give_the_tokens_logprobs():
+    model = make_model()
+    with pytest.raises(ValueError, match="watermarking_config"):
+        generate_with(processor_for(), model, watermarking_config=transformers.WatermarkingConfig())
+    with pytest.raises(ValueError, match="output_logits=True"):
+        generate_with(processor_for(), model, return_dict_in_generate=True, output_scores=True)
+    output = generate_with(processor_for(seed=1), model, return_dict_in_generate=True, output_logits=True)
+    logprobs = model.compute_transition_scores(output.sequences, output.logits, normalize_logits=True)
+    expected = model(output.sequences).logits[:, 7:-1].log_softmax(2).gather(2, output.sequences[:, 8:, None])
+    torch.testing.assert_close(logprobs, expected[..., 0], atol=1e-4, rtol=0)
+
+
+def test_unseeded_requests_repeat_after_manual_seed_and_only_then():
+    model, kept = make_model(), processor_for()
+    decoder = ours.TorchDecoder(model, **SIZES)
+    for write in (
+        lambda: generate_with(processor_for(), model).tolist(),
+        lambda: generate_with(kept, model).tolist(),
+        lambda: texts(decoder.generate(PROMPTS[1], SamplingParams(max_tokens=12))),
+    ):
+        torch.manual_seed(3)
+        first, second = write(), write()
+        torch.manual_seed(3)
+        assert write() == first != second
+
+
 def test_generate_writes_the_seeded_text_with_padding_an_assistant_or_lookup():
     model, passes = make_model(), []
     params = [

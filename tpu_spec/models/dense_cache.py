@@ -4,6 +4,7 @@ The cache is stored in pages, like any model's. Each pass gathers a sequence's p
 and writes the new entries back. So preemption, prefix caching and every proposer work unchanged.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -43,6 +44,7 @@ def dense_cache_model(
             for a draft head a `ModelOutput`, and a prompt's logits are never made.
         mesh: by default that of `params`. Its axes may have any names and kinds.
         token_by_token: for a `forward` that takes only Q = 1. It is then slow on prompts and drafts.
+            `Engine` turns it on for one whose wider passes disagree with its plain forward.
 
     Raises:
         ValueError: naming an array of the cache that is not dense, such as a ring buffer.
@@ -72,22 +74,9 @@ def dense_cache_model(
         output = output if isinstance(output, ModelOutput) else ModelOutput(output)
         return jax.tree.map(lambda x: x[0], output), layout.entries_of(cache)
 
-    def run_tokens(params: Any, entries: Any, token_ids: jax.Array, start: jax.Array) -> tuple[Any, Any]:
-        def step(carry: tuple[Any, jax.Array], token_id: jax.Array) -> tuple[Any, Any]:
-            output, entries = run_sequence(params, carry[0], token_id[None], carry[1])
-            return (entries, carry[1] + 1), jax.tree.map(lambda x: x[0], output)
-
-        (entries, _), outputs = jax.lax.scan(step, (entries, start), token_ids)
-        return outputs, entries
-
-    def paged_forward(params: Any, pages: Any, token_ids: jax.Array, batch: PagedBatch) -> tuple[Any, Any]:
-        run = functools.partial(run_tokens if token_by_token else run_sequence, params)
-        output, dense = jax.vmap(run)([_gather(x, batch) for x in pages], token_ids, batch.positions[:, 0])
-        return output, [_write_back(x, new, batch) for x, new in zip(pages, dense, strict=True)]
-
     return Model(
         params=caller_mesh.moved_to(ours, params) if ours else params,
-        forward=paged_forward,
+        forward=DenseForward(run_sequence, token_by_token),
         logits=caller_mesh.on_explicit_axes(logits, theirs, specs) if logits else lambda _, rows: rows,
         cache_shape=functools.partial(layout.page_shapes, ours),
         vocab_size=vocab_size,
@@ -95,6 +84,31 @@ def dense_cache_model(
         mesh=ours,
         supports_prefix_caching=True,
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseForward:
+    """A `Model.forward`, made of the caller's pass over one sequence."""
+
+    # (params, entries, token_ids [Q], start) -> (ModelOutput, entries). `_Layout` says what entries are.
+    run_at_once: Callable[[Any, Any, jax.Array, jax.Array], tuple[Any, Any]]
+    token_by_token: bool
+
+    def __call__(self, params: Any, pages: Any, token_ids: jax.Array, batch: PagedBatch) -> tuple[Any, Any]:
+        run = functools.partial(self.run, params)
+        output, dense = jax.vmap(run)([_gather(x, batch) for x in pages], token_ids, batch.positions[:, 0])
+        return output, [_write_back(x, new, batch) for x, new in zip(pages, dense, strict=True)]
+
+    def run(self, params: Any, entries: Any, token_ids: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        if not self.token_by_token:
+            return self.run_at_once(params, entries, token_ids, start)
+
+        def step(carry: tuple[Any, jax.Array], token_id: jax.Array) -> tuple[Any, Any]:
+            output, entries = self.run_at_once(params, carry[0], token_id[None], carry[1])
+            return (entries, carry[1] + 1), jax.tree.map(lambda x: x[0], output)
+
+        (entries, _), outputs = jax.lax.scan(step, (entries, start), token_ids)
+        return outputs, entries
 
 
 class _Leaf(NamedTuple):

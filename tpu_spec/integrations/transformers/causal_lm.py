@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,8 +50,7 @@ class CausalLM:
         self.model, self._aux_layers = model, aux_layers
         self._windows = _windows(model.config.get_text_config())
         self._layers = _decoder_layers(model, aux_layers) if aux_layers else []
-        keywords = inspect.signature(model.forward).parameters
-        self._cache_keyword = "cache" if "cache" in keywords else "past_key_values"
+        self._cache_keyword = cache_keyword(model)
         self._cache = _RowCache(length + 1)  # padding is written to the last entry, which nothing reads
         # One pass shows the cache's shapes. After it every step is the same graph, the first one too.
         zeros = torch.zeros(num_rows, dtype=torch.int32, device=model.device)
@@ -59,9 +59,11 @@ class CausalLM:
             raise ValueError(
                 f"{type(model).__name__} does not keep its keys and values in the cache it is given."
             )
-        self._cache.entries = {
-            i: [torch.zeros_like(x) for x in pair] for i, pair in self._cache.entries.items()
-        }
+        self.change_cache(torch.zeros_like)
+
+    def change_cache(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:  # [B, heads, L, D]
+        for pair in self._cache.entries.values():
+            pair[:] = map(change, pair)
 
     def clear(self, is_new: torch.Tensor) -> None:  # bool[B]
         """Forgets these rows. A mask alone would not do, as a weight of 0 does not cancel a NaN."""
@@ -116,6 +118,11 @@ class CausalLM:
             is_hidden = ages < 0 if window is None else (ages < 0) | (ages >= window)
             masks[kind] = is_hidden.to(dtype) * torch.finfo(dtype).min
         return masks if len(masks) > 1 else next(iter(masks.values()))
+
+
+def cache_keyword(model: Any) -> str:
+    """`transformers` renamed it within version 5, in the arguments and in the output."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def check_model(name: str, model: Any) -> int | None:

@@ -16,6 +16,8 @@ from tpu_spec import torch_devices
 from tpu_spec.arguments import check_logprobs_mode
 from tpu_spec.integrations.transformers import steps
 from tpu_spec.integrations.transformers.causal_lm import CausalLM, Pass, check_model
+from tpu_spec.integrations.transformers.model_check import check_passes
+from tpu_spec.integrations.transformers.seeds import with_seed
 from tpu_spec.metadata import tensor_calls, tensors
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
@@ -51,6 +53,9 @@ class TorchDecoder:
         eos_token_ids: by default those of the model's `generation_config`.
         logprobs_mode: as for `sample`.
         capacities: the room for each request's lists.
+
+    Raises:
+        ValueError: for a model whose logits in the decoder's passes are not those of its plain forward.
     """
 
     def __init__(
@@ -88,6 +93,15 @@ class TorchDecoder:
             raise ValueError(f"{num_speculative_tokens=} is more than this draft gives in a step, {limit}.")
         sizes = self._num_rows, self._max_length
         with self._evaluating():
+            # A draft model needs no check: whatever it drafts, the text is the target's.
+            check_passes(
+                model,
+                num_rows=self._num_rows,
+                length=self._max_length,
+                chunk_size=self._chunk_size,
+                step_width=self._num_drafts + 1,
+                sync=self._sync,
+            )
             self._target = CausalLM(model, *sizes, proposer.aux_layers if proposer else ())
             self._draft_model = CausalLM(draft, *sizes) if "draft" in models and self._num_drafts else None
         self._finish = steps.finisher(proposer, logprobs_mode)
@@ -170,7 +184,7 @@ class TorchDecoder:
             raise ValueError(
                 f"The prompt has {len(prompt)} tokens, too many for max_model_len={self._max_length}."
             )
-        params = dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room))
+        params = dataclasses.replace(with_seed(params), max_tokens=min(params.max_tokens or room, room))
 
         def pack(_: Sequence[int]) -> HostBatch:
             batch = HostBatch(1, self._vocab_size, self._capacities)

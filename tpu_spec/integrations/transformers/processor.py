@@ -1,7 +1,5 @@
 """The sampler, for `transformers.generate`."""
 
-import dataclasses
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +8,8 @@ import torch
 import transformers
 
 from tpu_spec.integrations.public_calls import sample
+from tpu_spec.integrations.transformers import generate_settings
+from tpu_spec.integrations.transformers.seeds import with_seed
 from tpu_spec.metadata import tensors
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.layout import Capacities
@@ -29,7 +29,7 @@ _LEFT_TO_GENERATE = {
 
 
 class SamplingLogitsProcessor(transformers.LogitsProcessor):
-    """Draws each row's token, and leaves `generate` no other. Make one for each call. See docs/torch.md.
+    """Draws each row's token, and leaves `generate` no other. See docs/torch.md.
 
     A draw depends only on the logits, the seed and the tokens so far. So a seed gives the same text under
     `assistant_model=` or `prompt_lookup_num_tokens=`, and the assistant drafts with the target's noise.
@@ -65,7 +65,12 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
             raise ValueError(
                 f"params must be one SamplingParams, or one for each of {len(self._prompts)} rows."
             )
-        self._params = [_checked(request, eos_token_ids) for request in params]
+        for request in params:
+            _check(request, eos_token_ids)
+        self._params = list(params)
+        # One call of `generate`, and the requests with the seeds that all of its steps share.
+        self._config: Any = None
+        self._seeded: list[SamplingParams] = []
         self._eos_token_ids, self._capacities = eos_token_ids, capacities or Capacities()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:  # i64[B, T + n], f32[B, V] -> f32[B, V]
@@ -75,8 +80,9 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
                 "generate has other input_ids than this processor was made for. It cannot follow num_beams,"
                 " num_return_sequences, inputs_embeds, or an assistant with another tokenizer."
             )
+        self._follow(generate_settings.running_call())
         meta = TPUSupportedSamplingMetadata.from_params(
-            self._params,
+            self._seeded,
             num_rows,
             scores.shape[1],
             eos_token_ids=self._eos_token_ids,
@@ -85,8 +91,7 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
             capacities=self._capacities,
             device=scores.device,
         )
-        positions: Any = [len(prompt) + token_ids.shape[1] - width for prompt in self._prompts]
-        drawn: Any = sample(scores, meta, positions)
+        drawn: Any = sample(scores, meta)
         # Not -inf: prompt lookup would take that for a ban, and drop its drafts.
         forced = torch.full_like(scores, torch.finfo(scores.dtype).min / 2)
         forced = forced.scatter(1, drawn.token_ids.clamp(min=0).long()[:, None], 0.0)
@@ -95,9 +100,15 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
                 raise RuntimeError(f"No token can be drawn for row {row}: {Status(status).name}.")
         return forced
 
+    def _follow(self, call: generate_settings.GenerateCall | None) -> None:
+        if call and call.config is not self._config:
+            has_penalty = any(request.repetition_penalty != 1 for request in self._params)
+            generate_settings.check_call(call, has_repetition_penalty=has_penalty)
+            self._config, self._seeded = call.config, []
+        self._seeded = self._seeded or [*map(with_seed, self._params)]
 
-def _checked(params: Any, eos_token_ids: Sequence[int]) -> SamplingParams:
-    """Returns the request with a seed, which every call must share."""
+
+def _check(params: Any, eos_token_ids: Sequence[int]) -> None:
     if not isinstance(params, SamplingParams):
         raise ValueError(f"params must be a SamplingParams, not {params!r}.")
     for name, instead in _LEFT_TO_GENERATE.items():
@@ -105,4 +116,3 @@ def _checked(params: Any, eos_token_ids: Sequence[int]) -> SamplingParams:
             raise ValueError(f"A logits processor cannot honour {name}. Give generate {instead}.")
     if params.min_tokens and not len(eos_token_ids):
         raise ValueError("min_tokens needs eos_token_ids.")
-    return dataclasses.replace(params, seed=secrets.randbits(64) if params.seed is None else params.seed)
