@@ -1,6 +1,7 @@
 """The arrays that hold a batch of requests. Their shapes follow from the capacities alone."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ DEFAULT_CHUNK_BYTES = 192 << 20
 class Capacities:
     """How much one request may bring. A request past one of these is refused by name.
 
-    Prompts, outputs and `allowed_token_ids` have no limit on their length.
+    Prompts, outputs and `allowed_token_ids` are kept as sets or counts, so their length takes no room.
     """
 
     max_logit_bias: int = 512
@@ -39,6 +40,13 @@ class Capacities:
             high = 255 if field.name == "max_bad_word_length" else MAX_VOCAB_SIZE
             value = parse_integer(field.name, getattr(self, field.name), low=1, high=high)
             object.__setattr__(self, field.name, value)
+
+
+@functools.cache
+def capacities_of(sizes: tuple[int, ...]) -> Capacities:
+    """Takes the sizes in the order of the fields."""
+    names = (field.name for field in dataclasses.fields(Capacities))
+    return Capacities(**dict(zip(names, sizes, strict=True)))
 
 
 class Settings(NamedTuple):

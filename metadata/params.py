@@ -1,10 +1,12 @@
 """One request's sampling parameters, checked and put in one canonical form."""
 
 import dataclasses
+import itertools
 import math
 import numbers
+import reprlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,11 @@ import numpy as np
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 MAX_SAMPLES = 4096
+MAX_STOP_STRINGS = 1024
+MAX_STOP_LENGTH = 4096  # characters
+MAX_ALLOWED_IDS = 1 << 23  # the largest vocabulary
+# For the other lists of ids. `Capacities` sets a batch's own, lower limits.
+MAX_LISTED_IDS = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +30,7 @@ class SamplingParams:
     are for `Engine` alone: see docs/engine.md.
 
     Raises:
-        ValueError: for a value that cannot be honoured. The message names the field.
+        ValueError: for a value that cannot be honoured, or a list past its limit. It names the field.
     """
 
     temperature: float = 1.0
@@ -66,7 +73,7 @@ def parse_integer(name: str, value: Any, low: float = 0, high: float = math.inf)
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be an integer {bounds}, not {value!r}.")
+        raise ValueError(f"{name} must be an integer {bounds}, not {reprlib.repr(value)}.")
     return int(value)
 
 
@@ -86,40 +93,59 @@ def _unwrap(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def parse_list(name: str, value: Any) -> list[Any]:
+def parse_list(name: str, value: Any, limit: int = sys.maxsize - 1) -> list[Any]:
+    """Reads no more than it takes to see that a list is past its limit."""
+    if isinstance(value, Sized) and getattr(value, "ndim", None) != 0 and not isinstance(value, str):
+        _check_length(name, len(value), limit)
     value = _unwrap(value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise ValueError(f"{name} must be a list, not {value!r}.")
-    return list(value)
+        raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}.")
+    items = list(itertools.islice(value, limit + 1))
+    _check_length(name, len(items), limit)
+    return items
+
+
+def _check_length(name: str, length: int, limit: int, unit: str = "entries") -> None:
+    if length > limit:
+        raise ValueError(f"{name} may have at most {limit:,} {unit}.")
 
 
 def _number(rule: str, holds: Callable[[Any], bool]) -> Callable[[str, Any], float]:
     def parse(name: str, value: Any) -> float:
         value = _unwrap(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(value):
-            raise ValueError(f"{name} must be a number {rule}, not {value!r}.")
+            raise ValueError(f"{name} must be a number {rule}, not {reprlib.repr(value)}.")
         return float(value)
 
     return parse
 
 
-def _ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(parse_integer(f"each id in {name}", item) for item in parse_list(name, value))
+def _ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
+    items = parse_list(name, value, limit)
+    if set(map(type, items)) <= {int} and min(items, default=0) >= 0:  # the usual case has no Python loop
+        return tuple(items)
+    return tuple(parse_integer(f"each id in {name}", item) for item in items)
 
 
-def _non_empty_ids(name: str, value: Any) -> tuple[int, ...]:
-    if not (ids := _ids(name, value)):
+def _non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
+    if not (ids := _ids(name, value, limit)):
         raise ValueError(f"{name} must hold at least one token id.")
     return ids
 
 
 def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(_non_empty_ids(f"{name}[{i}]", word) for i, word in enumerate(parse_list(name, value)))
+    words, num_ids = [], 0
+    for index, word in enumerate(parse_list(name, value, MAX_LISTED_IDS)):
+        words.append(_non_empty_ids(f"{name}[{index}]", word))
+        num_ids += len(words[-1])
+        _check_length(name, num_ids, MAX_LISTED_IDS, "ids in all")
+    return tuple(words)
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise ValueError(f"{name} must map token ids to numbers, not {value!r}.")
+        raise ValueError(f"{name} must map token ids to numbers, not {reprlib.repr(value)}.")
+    _check_length(name, len(value), MAX_LISTED_IDS)
     parse_bias = _number("that fits float32, or -inf", lambda x: abs(x) <= FLOAT32_MAX or x == -math.inf)
     biases: dict[int, float] = {}
     for key, bias in value.items():
@@ -132,15 +158,17 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else parse_list(name, value)
+    strings = [value] if isinstance(value, str) else parse_list(name, value, MAX_STOP_STRINGS)
     if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"{name} must be a non-empty string or a list of them, not {value!r}.")
+        raise ValueError(f"{name} must be a non-empty string or a list of them, not {reprlib.repr(value)}.")
+    longest = max(map(len, strings), default=0)
+    _check_length(f"each string in {name}", longest, MAX_STOP_LENGTH, "characters")
     return tuple(map(str, strings))
 
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(_unwrap(value), int) or value not in (0, 1):
-        raise ValueError(f"{name} must be true or false, not {value!r}.")
+        raise ValueError(f"{name} must be true or false, not {reprlib.repr(value)}.")
     return bool(value)
 
 
@@ -154,7 +182,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "frequency_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
     "presence_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
     "logit_bias": _logit_bias,
-    "allowed_token_ids": _non_empty_ids,
+    "allowed_token_ids": lambda name, value: _non_empty_ids(name, value, MAX_ALLOWED_IDS),
     "bad_words_token_ids": _bad_words,
     "min_tokens": parse_integer,
     "max_tokens": lambda name, value: parse_integer(name, value, low=1),

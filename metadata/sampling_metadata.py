@@ -50,8 +50,13 @@ class TPUSupportedSamplingMetadata:
     _packed: jax.Array  # i32[B, columns]
     _tables: Tables
     vocab_size: int | None  # None: every column of the logits counts
-    capacities: Capacities
+    _capacities: Any  # given as `Capacities`, and kept as a tuple of its sizes
     _host_packed: np.ndarray | None = None  # the settings as they were packed, for those that never change
+
+    def __post_init__(self) -> None:
+        # JAX compares static fields in every call, and turns a Ctrl-C in a Python `__eq__` into a ValueError.
+        if not isinstance(self._capacities, tuple):
+            object.__setattr__(self, "_capacities", dataclasses.astuple(self._capacities))
 
     @classmethod
     def from_params(
@@ -244,6 +249,10 @@ class TPUSupportedSamplingMetadata:
         return dataclasses.replace(self, _packed=packed, _tables=tables)
 
     @property
+    def capacities(self) -> Capacities:
+        return layout.capacities_of(self._capacities)
+
+    @property
     def padded_num_reqs(self) -> int:
         return self._packed.shape[0]
 
@@ -322,7 +331,7 @@ class TPUSupportedSamplingMetadata:
 jax.tree_util.register_dataclass(
     TPUSupportedSamplingMetadata,
     data_fields=["_packed", "_tables"],
-    meta_fields=["vocab_size", "capacities"],
+    meta_fields=["vocab_size", "_capacities"],
     drop_fields=["_host_packed"],
 )
 
@@ -355,6 +364,10 @@ def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
 
 def packed_of(meta: TPUSupportedSamplingMetadata) -> jax.Array:  # i32[B, columns]
     return meta._packed
+
+
+def capacity_sizes_of(meta: TPUSupportedSamplingMetadata) -> tuple[int, ...]:
+    return meta._capacities
 
 
 def tables_of(meta: TPUSupportedSamplingMetadata) -> Tables:

@@ -67,7 +67,8 @@ def sample(
         arguments.one_or_per_row("stream", stream, num_rows),
     )
     options = Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode)
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), count_fallbacks)
+    options, placement = arguments.interned((options, Placement.of(call, mesh, vocab_axis)))
+    return _output(call, options, implementation, placement, count_fallbacks)
 
 
 def verify(
@@ -145,7 +146,8 @@ def verify(
         max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
         method=method,
     )
-    return _output(call, options, implementation, Placement.of(call, mesh, vocab_axis), count_fallbacks)
+    options, placement = arguments.interned((options, Placement.of(call, mesh, vocab_axis)))
+    return _output(call, options, implementation, placement, count_fallbacks)
 
 
 def processed_logits(

@@ -34,6 +34,15 @@ def check_meta(meta: Any) -> int:
     return meta.padded_num_reqs
 
 
+@functools.lru_cache(maxsize=256)
+def interned(static: Any) -> Any:
+    """Returns one object for all equal ones, so that `jax.jit` has no need to compare them.
+
+    It would turn a Ctrl-C in their `__eq__` into a ValueError.
+    """
+    return static
+
+
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} must be one of {', '.join(choices)}.")

@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import subprocess
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import jax
@@ -47,6 +49,43 @@ def test_a_bad_value_is_refused_by_name(field):
     for value in BAD_VALUES[field]:
         with pytest.raises(ValueError, match=field):
             SamplingParams(**{field: value})
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "of_length"),
+    [
+        ("stop", 1024, lambda n: ["end"] * n),
+        ("stop", 4096, lambda n: "e" * n),
+        ("stop_token_ids", 2**18, range),
+        ("logit_bias", 2**18, lambda n: dict.fromkeys(range(n), 1.0)),
+        ("bad_words_token_ids", 2**18, lambda n: [range(n - 9), range(9)]),
+        ("allowed_token_ids", 2**23, lambda n: itertools.repeat(1, n)),
+        ("n", 4096, int),
+    ],
+)
+def test_every_list_has_its_stated_limit(field, limit, of_length):
+    SamplingParams(**{field: of_length(limit)})
+    with pytest.raises(ValueError, match=f"{field} .*({limit:,}|{limit})"):
+        SamplingParams(**{field: of_length(limit + 1)})
+
+
+def test_a_list_past_its_limit_is_refused_unread_and_a_bad_one_is_not_echoed_whole():
+    stops, endless = [str(number) for number in range(20_000)], range(10**12)
+    tracemalloc.start()
+    for field, value in {
+        "stop": stops,
+        "allowed_token_ids": endless,
+        "bad_words_token_ids": [endless],
+    }.items():
+        with pytest.raises(ValueError, match=f"{field}.* at most"):
+            SamplingParams(n=4096, **{field: value})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000
+    with pytest.raises(ValueError, match="stop may have at most"):
+        SamplingParams(stop=itertools.repeat("end"))
+    with pytest.raises(ValueError, match=r"^stop must be .{,150}$"):
+        SamplingParams(stop=[*stops[:1000], 1])
 
 
 def test_min_tokens_cannot_exceed_max_tokens():
@@ -176,6 +215,32 @@ def test_any_mix_of_requests_runs_in_one_executable_with_no_implicit_transfer():
         for count in (1, 5, 8, 3, 0, 8):
             run([harness.random_request(rng, VOCAB) for _ in range(count)])
     assert compiles == []
+
+
+def test_ctrl_c_at_any_point_of_a_compiled_call_stays_a_keyboard_interrupt():
+    """It comes at the start of each Python function in turn. JAX makes a ValueError of one in an `__eq__`."""
+    first, second = (harness.metadata([GREEDY], capacities=Capacities()) for _ in "12")
+    step, logits = jax.jit(lambda meta: meta).lower(first).compile(), jnp.zeros((ROWS, VOCAB))
+    step(first), sample(logits, first)
+
+    def is_interrupted(call, at):
+        count = itertools.count()
+
+        def interrupt(frame, *_):
+            if not frame.f_globals["__name__"].startswith("jax") and next(count) == at:
+                raise KeyboardInterrupt
+
+        try:
+            sys.settrace(interrupt)
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    for call in (lambda: step(second), lambda: sample(logits, second)):
+        assert next(at for at in itertools.count() if not is_interrupted(call, at)) > 1
 
 
 def test_flags_need_no_transfer_and_never_come_back_stale_from_jit(monkeypatch):

@@ -19,7 +19,12 @@ from tpu_spec.integrations.torch_shapes import ShapedCall
 from tpu_spec.metadata import tensors
 from tpu_spec.metadata.layout import DEFAULT_CHUNK_BYTES, Tables
 from tpu_spec.metadata.ragged import GatheredDrafts
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, packed_of, tables_of
+from tpu_spec.metadata.sampling_metadata import (
+    TPUSupportedSamplingMetadata,
+    capacity_sizes_of,
+    packed_of,
+    tables_of,
+)
 from tpu_spec.triton_kernels import history
 from tpu_spec.triton_kernels.launch import ALIGNMENT
 from tpu_spec.triton_kernels.torch_call import Launcher, in_rows
@@ -58,7 +63,8 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
     logits, others = in_rows(logits), tuple(map(_laid_out, others, _HAS_ROWS))
     settings = (get("method"), get("logprobs_mode"), get("max_chunk_bytes"), get("implementation"))
     layouts = [_layout(x) if x is not None and isinstance(x, torch.Tensor) else x for x in (logits, *others)]
-    key = (function, logits.device, num_requests, meta.vocab_size, meta.capacities, *settings, *layouts)
+    sizes = capacity_sizes_of(meta)
+    key = (function, logits.device, num_requests, meta.vocab_size, sizes, *settings, *layouts)
 
     if (launcher := _launchers.get(key)) is None:
         if len(_launchers) >= _MOST_LAUNCHERS:

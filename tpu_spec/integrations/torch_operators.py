@@ -3,8 +3,6 @@
 Importing this registers them. An operator gives a flat list of tensors, from the code of an uncompiled call.
 """
 
-import dataclasses
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +13,15 @@ import torch
 from tpu_spec import api
 from tpu_spec.integrations import torch_arguments
 from tpu_spec.metadata import ragged
-from tpu_spec.metadata.layout import Capacities, Tables
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, packed_of, tables_of
+from tpu_spec.metadata.layout import Tables
+from tpu_spec.metadata.sampling_metadata import (
+    TPUSupportedSamplingMetadata,
+    capacity_sizes_of,
+    packed_of,
+    tables_of,
+)
 from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
 
-_CAPACITIES = tuple(field.name for field in dataclasses.fields(Capacities))
 # The parameters that an operator takes. "meta" travels as its tensors, vocabulary size and capacities.
 _KINDS = {
     **dict.fromkeys(("logits", "target_logits", "draft_token_ids", "stream"), "Tensor"),
@@ -46,8 +48,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
             packed_of(meta), torch.Tensor
         ):
             return None
-        capacities = [getattr(meta.capacities, field) for field in _CAPACITIES]
-        described = ([packed_of(meta), *tables_of(meta)], meta.vocab_size, capacities)
+        described = ([packed_of(meta), *tables_of(meta)], meta.vocab_size, [*capacity_sizes_of(meta)])
     for key in ("positions", "stream"):
         number = arguments.get(key)
         if isinstance(number, int) and -(2**31) <= number < 2**32:
@@ -82,7 +83,7 @@ def _register(function: Callable[..., Any], empty_results: Callable[[dict[str, A
         if len(values) > len(kinds):
             (packed, *tables), vocab_size, capacities = values[len(kinds) :]
             arguments["meta"] = TPUSupportedSamplingMetadata(
-                packed, Tables(*tables), vocab_size, _capacities(*capacities)
+                packed, Tables(*tables), vocab_size, tuple(capacities)
             )
         return arguments
 
@@ -93,11 +94,6 @@ def _register(function: Callable[..., Any], empty_results: Callable[[dict[str, A
         f"tpu_spec::{function.__name__}", run, mutates_args=(), schema=f"({schema}) -> Tensor[]"
     )
     operator.register_fake(lambda *values: jax.tree.leaves(empty_results(named(values))))
-
-
-@functools.cache
-def _capacities(*sizes: int) -> Capacities:
-    return Capacities(**dict(zip(_CAPACITIES, sizes, strict=True)))
 
 
 # The shape functions. They are written out, as a trace by JAX would fix every dynamic size.

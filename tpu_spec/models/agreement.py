@@ -38,7 +38,7 @@ def compared_columns(vocab_size: int) -> slice:
 
 
 def random_signs(shape: tuple[int, ...]) -> np.ndarray:  # f32, each 1 or -1
-    return np.random.default_rng(0).choice(np.float32([-1, 1]), shape)
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), shape)
 
 
 def find_disagreement(
