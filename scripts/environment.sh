@@ -48,13 +48,3 @@ ensure_environment() {
     echo "$stamp" >"$folder/installed"
   fi
 }
-
-# ensure_tpu_compiler FOLDER adds libtpu, which has no build for some machines and is not in every index.
-ensure_tpu_compiler() {
-  local python=$1/bin/python
-  "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("libtpu"))' && return
-  "$python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt" 'jax[tpu]' \
-    >"$1/libtpu.log" 2>&1 && return
-  echo "WARNING: libtpu did not install, so NOTHING IS COMPILED FOR A TPU in this run. See $1/libtpu.log." >&2
-  return 1
-}
