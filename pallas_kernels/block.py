@@ -6,6 +6,7 @@ only the last step of a reduction crosses lanes. Counts, and ids that are reduce
 them exactly.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -59,6 +60,15 @@ def take_lanes(tile: jax.Array, indices: jax.Array) -> jax.Array:
 def any_row(mask: jax.Array) -> jax.Array:  # bool[8, 128] -> bool[]
     """Every data-dependent branch goes through here, which is how scripts/tpu_estimate follows them."""
     return jnp.max(ones_where(mask)) > 0
+
+
+def most(counts: jax.Array) -> jax.Array:  # i32, one per row -> i32[]
+    """Every data-dependent number of trips comes from here, likewise."""
+    return functools.reduce(jnp.maximum, scalars(counts))
+
+
+def scalars(per_row: jax.Array) -> list[jax.Array]:
+    return [per_row[row, 0] for row in range(ROWS)]
 
 
 def if_any(is_needed: jax.Array, compute: Callable[[], Tiles], otherwise: Tiles) -> Tiles:

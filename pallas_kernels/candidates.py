@@ -2,7 +2,7 @@
 
 The candidates are a superset of the kept set. The count and the mass ranked before the winner say whether it
 is kept. If it is not, neither is anything after it, so the draw is repeated with the same noise among the
-tokens before it. The edge of the kept set is never needed.
+tokens before it. So a draw never needs the edge of the kept set.
 """
 
 import math

@@ -12,14 +12,22 @@ import jax.numpy as jnp
 from tpu_spec import noise
 from tpu_spec.float_order import largest_float
 from tpu_spec.metadata.draw_params import DrawParams
-from tpu_spec.pallas_kernels import block
-from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, ones_where, row_count, row_sum
+from tpu_spec.pallas_kernels import block, kept_set
+from tpu_spec.pallas_kernels.block import Token, filled, ones_where, row_count
 from tpu_spec.pallas_kernels.candidates import Candidates
+from tpu_spec.pallas_kernels.kept_set import KeptSet, count_and_mass_above
 from tpu_spec.pallas_kernels.logits import Logits
 from tpu_spec.pallas_kernels.shortlist import Shortlist
 
 # Noise spans less than 30, so a token this far down never wins, and 2^23 of them add nothing in float32.
 _NEGLIGIBLE_SCORE = -40.0
+
+
+class Needs(NamedTuple):
+    """What the list must prove beside the token."""
+
+    kept_set: jax.Array  # bool
+    every_token: jax.Array  # bool: the set's tokens are reported, even those too unlikely ever to be drawn
 
 
 class Adjusted(NamedTuple):
@@ -31,10 +39,8 @@ class Adjusted(NamedTuple):
 
 class ListDraw(NamedTuple):
     token_id: jax.Array  # f32; -1 where the list proves nothing
-    candidates: Candidates
+    kept: KeptSet  # of the rows that need it
     gumbel: jax.Array  # f32[8, 8, 128]
-    least_kept_mass: jax.Array
-    most_kept_mass: jax.Array
     known_mass: jax.Array  # the kept mass where the tail's pass gave it exactly, and 0 elsewhere
 
 
@@ -43,16 +49,16 @@ def draw(
     listed: Shortlist,
     params: DrawParams,
     is_wanted: jax.Array,
+    needs: Needs | None,
     num_bits: int | jax.Array,  # how many leading bits of a listed logit can be set
     adjusted: Adjusted | None = None,
 ) -> ListDraw:
-    # A greedy row's token is the same on every path, so it comes along whenever a list is made.
     is_greedy = params.scale == 0
     params = params._replace(
         scale=jnp.where(is_greedy, 1.0, params.scale), top_k=jnp.where(is_greedy, 1.0, params.top_k)
     )
     logits, count = listed.logits, listed.size()
-    is_wanted = (is_wanted | is_greedy) & (count > 0)
+    is_wanted = is_wanted & (count > 0)
     lists_top_k = (params.top_k > 0) & (count >= params.top_k)
     floor = block.if_any(
         is_wanted & lists_top_k,
@@ -65,9 +71,9 @@ def draw(
     masses = candidates.masses(logits)
     least = most = listed_mass = candidates.kept_mass(*count_and_mass_above(candidates.floor, logits, masses))
 
-    lists_all = lists_top_k | (
-        candidates.scores(listed.bound) < jnp.maximum(params.min_score, _NEGLIGIBLE_SCORE)
-    )
+    needs_set, needs_every_token = needs or (block.lanes() < 0,) * 2
+    negligible = jnp.where(needs_every_token & (params.top_p == 1), -jnp.inf, _NEGLIGIBLE_SCORE)
+    lists_all = lists_top_k | (candidates.scores(listed.bound) < jnp.maximum(params.min_score, negligible))
     needs_tail = is_wanted & ~lists_all & (params.top_p < 1)
     # The pass counts each listed token as if it lay at the bound, which is cheaper than leaving it out.
     clipped_mass = block.if_any(
@@ -84,7 +90,15 @@ def draw(
     least = jnp.where(keeps_tail, most, least)
     lists_kept_set = is_wanted & (lists_all | (needs_tail & (listed_mass >= params.top_p * most)))
 
-    tokens = Token(logits, listed.ids.astype(jnp.float32))
+    needs_set, kept = needs_set & lists_kept_set, KeptSet.unknown()
+    if needs:
+        kept = block.if_any(
+            needs_set, lambda: kept_set.in_list(listed, candidates, least, needs_set, num_bits), kept
+        )
+    # The first token left out has the set's mass before it, so it is cut whatever the mass really is.
+    is_set_in_doubt = (least != most) & (kept.mass < params.top_p * most)
+
+    tokens = listed.tokens
     gumbel = noise.gumbel((params.key_left, params.key_right), listed.ids.astype(jnp.uint32))
     perturbed = jnp.where(candidates.include(logits), candidates.scores(logits) + gumbel, -jnp.inf)
 
@@ -97,15 +111,11 @@ def draw(
         count, mass = count_and_mass_above(token.logit, logits, masses)
         before = count + num_ties, mass + num_ties * candidates.masses(token.logit)
         is_cut, may_be_cut = candidates.is_cut(*before, most), candidates.is_cut(*before, least)
-        return token, ones_where(is_open & is_cut), ones_where(may_be_cut)
+        is_in_doubt = (needs_set & is_set_in_doubt) | (~needs_set & may_be_cut)
+        return token, ones_where(is_open & is_cut & ~needs_set), ones_where(is_in_doubt)
 
-    initial = (Token(filled(-jnp.inf), filled(NO_ID)), ones_where(lists_kept_set), filled(0))
+    end = block.select(needs_set, kept.end, KeptSet.unknown().end)
+    initial = (end, ones_where(lists_kept_set), filled(0))
     token, _, is_in_doubt = block.while_any(lambda state: state[1] > 0, attempt, initial)
     token_id = jnp.where(lists_kept_set & (is_in_doubt == 0), token.id, -1.0)
-    return ListDraw(token_id, candidates, gumbel, least, most, jnp.where(needs_tail & keeps_tail, most, 0.0))
-
-
-def count_and_mass_above(
-    logit: jax.Array, logits: jax.Array, masses: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    return row_count(logits > logit), row_sum(jnp.where(logits > logit, masses, 0.0))
+    return ListDraw(token_id, kept, gumbel, jnp.where(needs_tail & keeps_tail, most, 0.0))

@@ -1,38 +1,55 @@
-"""Applies a bitmask to the block in VMEM. -inf is exact in every dtype, so all that follows is unchanged."""
+"""Bitmasks in VMEM. Token t has bit t % 32 of word t // 32, so one tile of words covers one span of ids."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from tpu_spec.noise import LANES, SPAN
 from tpu_spec.pallas_kernels import block
-from tpu_spec.pallas_kernels.logits import RUN, RUN_TILES, RUNS_PER_SPAN, Logits
+from tpu_spec.pallas_kernels.logits import RUN_TILES, RUNS_PER_SPAN, Logits, columns_of, span_of
 
 
-def ban(row: Logits, words_ref: Any, is_masked: jax.Array) -> None:  # i32[8, spans * 128]
-    """Token t is banned if bit t % 32 of word t // 32 is set."""
+def change_marked(
+    row: Logits,
+    words_ref: Any,  # i32[8, >=spans * 128], which this overwrites
+    is_on: jax.Array,  # bool, one per row
+    change: Callable[[jax.Array], jax.Array],
+) -> None:
+    """Replaces the logit of each token whose bit is set by `change(logit)`."""
 
-    def words_of(span: jax.Array) -> Any:
-        return words_ref.at[:, pl.ds(pl.multiple_of(span * LANES, LANES), LANES)]
+    def rearranged(span: Any) -> jax.Array:
+        return jnp.where(is_on, _by_lane(words_ref[:, columns_of(span, LANES)]), 0)
 
-    def rearrange(span: jax.Array, _: None) -> None:
-        words_of(span)[...] = jnp.where(is_masked, _by_lane(words_of(span)[...]), 0)
+    def store(span: Any, words: jax.Array) -> None:
+        words_ref[:, columns_of(span, LANES)] = words
 
-    def ban_run(index: jax.Array, logits: jax.Array, _: None) -> None:
+    def change_run(index: jax.Array, logits: jax.Array) -> jax.Array:
         span = lax.div(index, RUNS_PER_SPAN)  # under jax_enable_x64, Pallas lowers `//` through 64 bits
-        words = words_of(span)[...] >> (index % RUNS_PER_SPAN * RUN_TILES)
-        is_banned = words & (1 << block.tile_indices(RUN_TILES)) != 0
-        masked = jnp.minimum(logits, jnp.where(is_banned, -jnp.inf, jnp.inf))  # a NaN survives every mask
-        columns = pl.ds(pl.multiple_of(index * RUN, RUN), RUN)
-        row.ref[:, columns] = jnp.concatenate(list(masked), axis=1).astype(row.ref.dtype)
+        words = words_ref[:, columns_of(span, LANES)] >> (index & (RUNS_PER_SPAN - 1)) * RUN_TILES
+        return jnp.where(words & (1 << block.tile_indices(RUN_TILES)) != 0, change(logits), logits)
 
-    row.loop(row.width // SPAN, rearrange, None, unroll=8)
-    row.fold(ban_run, None)
+    row.update(row.width // SPAN, rearranged, store, batch=8)
+    row.rewrite(change_run)
 
 
+def banned(logits: jax.Array) -> jax.Array:
+    return jnp.minimum(logits, -jnp.inf)  # a NaN survives every mask
+
+
+def is_marked(row: Logits, words_ref: Any, token_ids: jax.Array) -> jax.Array:  # i32[8, 128] -> bool[8, 128]
+    def read_span(span: jax.Array, words: jax.Array) -> jax.Array:
+        found = block.take_lanes(words_ref[:, columns_of(span, LANES)], word_indices)
+        return lax.select(spans == span, found, words)
+
+    spans, word_indices = span_of(token_ids), token_ids >> 5
+    words = row.loop(row.width // SPAN, read_span, 0 * token_ids, unroll=64)
+    return (words >> (token_ids & 31)) & 1 != 0
+
+
+@jax.jit
 def _by_lane(words: jax.Array) -> jax.Array:  # i32[8, 128]
     """Rearranges a span's bits so that bit j of a lane stands for that lane of tile j.
 

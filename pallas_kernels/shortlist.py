@@ -1,6 +1,7 @@
 """One pass that keeps each lane's eight best tokens. They hold a row's best few hundred, and prove it."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import lax
 from tpu_spec.metadata.params import FLOAT32_TINY
 from tpu_spec.noise import LANES
 from tpu_spec.pallas_kernels import block
-from tpu_spec.pallas_kernels.block import TILE, row_has
-from tpu_spec.pallas_kernels.logits import RUN_TILES, Logits
+from tpu_spec.pallas_kernels.block import TILE, Token, row_has
+from tpu_spec.pallas_kernels.logits import RUN_TILES
 
 DEPTH = RUN_TILES
 _LOWEST_BFLOAT16 = float(jnp.finfo(jnp.bfloat16).min)
@@ -41,12 +42,17 @@ class Shortlist(NamedTuple):
     def empty(cls) -> Self:
         return cls(block.filled(-jnp.inf, DEPTH), jnp.zeros((DEPTH, *TILE), jnp.int32), block.filled(jnp.inf))
 
+    @property
+    def tokens(self) -> Token:
+        return Token(self.logits, self.ids.astype(jnp.float32))
+
     def size(self) -> jax.Array:
         return block.row_count(self.logits > -jnp.inf)
 
 
-def make(row: Logits) -> Shortlist:
-    logits, tiles = _best_of_each_lane(row)
+def make(fold: Callable[..., Any], num_bits: int) -> Shortlist:
+    """Takes a row's `load` or `fold`, and how many leading bits of its logits can be set."""
+    logits, tiles = _best_of_each_lane(fold, is_packed=num_bits == 16)
     # A lane may have dropped a token as good as its last.
     bound = jnp.maximum(block.row_max(logits[-1]), _LOWEST_BFLOAT16)
     # A packed zero is a subnormal, and loses its index when that is flushed. Float32 follows the same rule,
@@ -56,8 +62,8 @@ def make(row: Logits) -> Shortlist:
     return Shortlist.above(bound, logits, tiles * LANES + block.lanes())
 
 
-def _best_of_each_lane(row: Logits) -> tuple[jax.Array, jax.Array]:  # f32 and i32 [8, 8, 128], best first
-    is_packed = row.num_bits == 16
+def _best_of_each_lane(fold: Callable[..., Any], is_packed: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns their logits and the indices of their tiles, [8, 8, 128] each, best first."""
 
     def insert(index: jax.Array, logits: jax.Array, best: list[_Entry]) -> list[_Entry]:
         tiles = index * RUN_TILES + block.tile_indices(RUN_TILES)
@@ -70,7 +76,7 @@ def _best_of_each_lane(row: Logits) -> tuple[jax.Array, jax.Array]:  # f32 and i
 
     nothing = block.filled(_LOWEST_BFLOAT16 if is_packed else -jnp.inf, 1)
     empty: _Entry = (nothing,) if is_packed else (nothing, block.tile_indices(1))
-    best = row.fold(insert, [empty] * DEPTH, unroll=8 if is_packed else 2)
+    best = fold(insert, [empty] * DEPTH, unroll=8 if is_packed else 2)
     fields = [jnp.concatenate(field) for field in zip(*best, strict=True)]
     if not is_packed:
         return fields[0], fields[1]

@@ -11,7 +11,7 @@ import pytest
 
 from scripts.benchmarks import step_cost
 from scripts.tpu_estimate import programs
-from scripts.tpu_estimate.schedule import TOPOLOGIES, compile_for
+from scripts.tpu_estimate.compile_times import TOPOLOGIES, compile_for
 from tests.engine import tiny
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample

@@ -30,6 +30,13 @@ def largest_float(
     return _float_of_rank(lax.fori_loop(0, num_bits, narrow, lowest), num_bits)
 
 
+def next_float(value: jax.Array) -> jax.Array:
+    """Returns the least float32 above each value, for a device on which subnormals are 0."""
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    above = lax.bitcast_convert_type(jnp.where(bits < 0, bits - 1, bits + 1), jnp.float32)
+    return jnp.where(value == 0, jnp.finfo(jnp.float32).tiny, above)
+
+
 def _float_of_rank(rank: jax.Array, num_bits: int | jax.Array) -> jax.Array:
     """Maps integers to floats in the same order. Negative floats count downwards, so their bits flip."""
     magnitude_bits = 0x7FFFFFFF >> (32 - num_bits) << (32 - num_bits)

@@ -59,5 +59,5 @@ class Answer(NamedTuple):
     """What a back end returns. Callers never see it."""
 
     output: Any  # a `SampleOutput` or a `VerifyOutput`
-    num_fallbacks: Any  # i32[B]: each request's rows that a shortlist or a summary could not decide
+    num_fallbacks: Any  # i32[B]: each request's rows that the TPU kernel left to XLA
     kept_logits: Any = None  # f32[B, V], for `Options.keeps_logits`

@@ -3,11 +3,10 @@
 Usage: python scripts/benchmarks/collectives.py [DATAxMODEL ...], for example 1x8
 """
 
-import collections
+import functools
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.extend
@@ -22,31 +21,20 @@ MESHES = ["1x4", "1x8", "2x4", "8x8", "1x64"]
 _COLLECTIVES = {"all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter"}
 
 
-def collectives(mesh: Mesh | AbstractMesh, implementation: str) -> dict[str, list[int]]:
-    """Returns the bytes of each collective's result on one chip: those run "once", and those in a "loop"."""
-
-    def run(*arguments: Any) -> Any:
-        return sample(*arguments, mesh=mesh, vocab_axis="model", implementation=implementation)
-
-    program = jax.make_jaxpr(run)(
-        jax.ShapeDtypeStruct((BATCH, VOCAB), jnp.bfloat16),
-        metadata_shape(BATCH, VOCAB, Capacities()),
-        jax.ShapeDtypeStruct((BATCH,), jnp.int32),
+def collectives(mesh: Mesh | AbstractMesh, batch: int = BATCH) -> list[int]:
+    """Returns the bytes of each collective's result on one chip."""
+    program = jax.make_jaxpr(functools.partial(sample, mesh=mesh, vocab_axis="model", implementation="xla"))(
+        jax.ShapeDtypeStruct((batch, VOCAB), jnp.bfloat16), metadata_shape(batch, VOCAB, Capacities())
     )
-    found = collections.defaultdict(list)
-    for where, size in _walk(program.jaxpr, "once"):
-        found[where].append(size)
-    return found
+    return list(_walk(program.jaxpr))
 
 
-def _walk(program: jax.extend.core.Jaxpr, where: str) -> Iterator[tuple[str, int]]:
+def _walk(program: jax.extend.core.Jaxpr) -> Iterator[int]:
     for equation in program.eqns:
-        name, inner = equation.primitive.name, list(jax.extend.core.jaxprs_in_params(equation.params))
-        if name in _COLLECTIVES:
-            yield where, sum(math.prod(x.aval.shape) * x.aval.dtype.itemsize for x in equation.outvars)
-        # Of a branch for each platform, one is compiled.
-        for part in inner[:1] if equation.params.get("branches_platforms") else inner:
-            yield from _walk(part, "loop" if name in ("while", "scan") else where)
+        if equation.primitive.name in _COLLECTIVES:
+            yield sum(math.prod(x.aval.shape) * x.aval.dtype.itemsize for x in equation.outvars)
+        for part in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _walk(part)
 
 
 def gathered_bytes(shape: tuple[int, int]) -> int:
@@ -54,16 +42,15 @@ def gathered_bytes(shape: tuple[int, int]) -> int:
 
 
 def main() -> None:
-    print("| Mesh | Gathered logits | Pallas | XLA | XLA, each trip of fallback rows |")
+    print("| Mesh | Gathered logits | Received |")
     for argument in sys.argv[1:] or MESHES:
         data, model = map(int, argument.split("x"))
-        mesh, whole = AbstractMesh((data, model), ("data", "model")), gathered_bytes((data, model))
-        pallas, xla = (collectives(mesh, name) for name in ("pallas", "xla"))
-        cells = [
-            f"{sum(sizes) / 1e3:,.0f} kB ({sum(sizes) / whole:.1%}) in {len(sizes)}"
-            for sizes in (pallas["once"], xla["once"], xla["loop"])
-        ]
-        print(f"| {argument} | {whole / 1e6:.1f} MB |", " | ".join(cells), "|")
+        sizes, whole = (
+            collectives(AbstractMesh((data, model), ("data", "model"))),
+            gathered_bytes((data, model)),
+        )
+        received = f"{sum(sizes) / 1e3:,.0f} kB ({sum(sizes) / whole:.1%}) in {len(sizes)}"
+        print(f"| {argument} | {whole / 1e6:.1f} MB | {received} |")
 
 
 if __name__ == "__main__":

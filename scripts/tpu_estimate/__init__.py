@@ -1,1 +1,1 @@
-"""Estimates the sampler's time on a TPU without one. docs/performance-tpu.md has the method."""
+"""Counts the sampler's work on a TPU, with no TPU and no compiler. docs/performance-tpu.md has the method."""

@@ -1,18 +1,19 @@
-"""The public calls that are estimated, and their inputs."""
+"""The public calls that are counted, and their inputs."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from scripts.tpu_estimate import decisions, mosaic, replay
 from tpu_spec import Capacities, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.bench import workloads
-from tpu_spec.call import METHODS
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 
-CALLS = ("sample", *METHODS)
+CALLS = ("sample", "coupled", "rejection", "block")
 NUM_DRAFTS = 4
 # The drafter is the target with normal noise of this size on its logits.
 _DRAFTER_ERROR = 1.0
@@ -26,6 +27,7 @@ class Program:
     batch: int
     vocab_size: int
     dtype: str = "bfloat16"
+    logprobs_mode: str = "raw"
 
     @property
     def num_rows(self) -> int:
@@ -33,7 +35,15 @@ class Program:
 
     def __call__(self, arguments: dict[str, Any], implementation: str | None = None) -> Any:
         function = sample if self.call == "sample" else functools.partial(verify, method=self.call)
-        return function(**arguments, implementation=implementation)
+        return function(**arguments, logprobs_mode=self.logprobs_mode, implementation=implementation)
+
+    def counter(self, rows: np.ndarray) -> Callable[[workloads.Case], replay.Work]:  # f32[N, any]
+        """Returns a function that counts the work of a case on a model's rows."""
+        with decisions.tagging():
+            kernels = replay.Replay(mosaic.kernels_of(mosaic.lower("v5e", self, self.shapes())))
+        record = decisions.recorder(functools.partial(self, implementation="pallas"), [self.shapes()])
+        widened = workloads.widen(rows, self.num_rows, self.vocab_size)
+        return lambda case: kernels.count(record(self.arguments(widened, case)))
 
     def shapes(self) -> dict[str, Any]:
         def logits(*positions: int) -> jax.ShapeDtypeStruct:

@@ -1,163 +1,185 @@
-"""Runs a schedule's scalar instructions, to count the bundles executed and the HBM bytes moved.
-
-With every input unknown, that resolves all static grids, loops and DMAs. The Pallas kernels' other branches
-follow recorded decisions.
-"""
+"""Follows a kernel's control flow over its grid, to count how often each run of operations executes."""
 
 import dataclasses
+import functools
+import itertools
+import math
 import operator
-import warnings
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-from scripts.tpu_estimate.decisions import Decisions
-from scripts.tpu_estimate.schedule import TOP_LEVEL, Op, Schedule
+import numpy as np
 
+from scripts.tpu_estimate.bundles import count_bundles
+from scripts.tpu_estimate.decisions import Decisions, tag_of_fraction
+from scripts.tpu_estimate.mosaic import Block, Kernel, Op
 
-class Speed(NamedTuple):
-    """Per microsecond."""
-
-    bundles: float
-    hbm_bytes: float
-
-
-SPEEDS = {"v5e": Speed(1.5e3, 820e3), "v6e": Speed(1.75e3, 1640e3)}  # the v6e's clock is assumed
-_DELAY_SLOTS, _GRANULE_BYTES, _WORD, _MAX_BUNDLES = 4, 32, 0xFFFFFFFF, 200_000_000
+BUNDLES_PER_MICROSECOND, HBM_BYTES_PER_MICROSECOND = 1.5e3, 820e3  # of a v5e
+# `calibrate` fits these two: how much longer a real schedule is, with its spills and branches, and the
+# bundles of XLA's code around the kernel.
+SLACK, AROUND_KERNEL = 1.25, 1400
+_COMPARISONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _SCALAR_OPS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("smov", "pmov", "sld", "sst"), int),
-    **{f"s{name}": getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
-    **{f"scmp.{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "smin": min,
-    "smax": max,
-    "sand": operator.and_,
-    "sor": operator.or_,
-    "sshll": lambda a, b: a << min(b, 32),
-    "sshrl": operator.rshift,
-    "sshra": lambda a, b: a >> (b & _WORD),
-    "pneg": operator.not_,
-    "por": operator.or_,
-    "pnand": lambda a, b: 1 - (a & b),
+    **dict.fromkeys(("arith.extui", "arith.index_cast", "arith.fptosi", "tpu.assume_multiple"), int),
+    **{f"arith.{name}i": getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
+    "arith.andi": operator.and_,
+    "arith.ori": operator.or_,
+    "arith.shli": operator.lshift,
+    "arith.shrsi": operator.rshift,
+    "arith.divsi": operator.floordiv,
+    "arith.minsi": min,
+    "arith.maxsi": max,
+    "arith.select": lambda condition, a, b: a if condition else b,
 }
 
-Value = int | None  # None depends on the inputs
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """Operations up to the next branch, loop or end of a block."""
+
+    ops: list[Op]
+    end: Op
+    results: set[int]  # the values that other runs use
+    place: str
+
+    @functools.cached_property
+    def steering(self) -> list[Op]:
+        """The copies from HBM, and the operations on scalars, which branches and loops may depend on."""
+        return [x for x in self.ops if x.name == "tpu.enqueue_dma" or any(not y.kind for y in x.results)]
+
+    @functools.cached_property
+    def bundles(self) -> int:
+        return count_bundles(self.ops, self.results)
 
 
 @dataclasses.dataclass
-class Cost:
-    """What one run of a program takes."""
+class Work:
+    """What one call of a program does in its kernels."""
 
-    visits: dict[str, Counter[int]] = dataclasses.field(default_factory=lambda: defaultdict(Counter))
-    hbm_bytes: Counter[str] = dataclasses.field(default_factory=Counter)  # by kernel, like `visits`
-    # XLA's own branches are not recorded. Its regions count as taken, and its loops as making one trip.
-    ran_xla_fallback: bool = False
+    runs: Counter[_Run] = dataclasses.field(default_factory=Counter)
+    hbm_bytes: int = 0
 
     @property
     def bundles(self) -> int:
-        return sum(visits.total() for visits in self.visits.values())
+        return sum(run.bundles * times for run, times in self.runs.items())
 
-    def microseconds(self, chip: str) -> float:
-        return max(self.bundles / SPEEDS[chip].bundles, self.hbm_bytes.total() / SPEEDS[chip].hbm_bytes)
+    def profile(self) -> Counter[str]:
+        """Returns the bundles by the line of the loop or branch that they are in."""
+        bundles = Counter[str]()
+        for run, times in self.runs.items():
+            bundles[run.place or "other"] += run.bundles * times
+        return bundles
 
-    def serial_microseconds(self, chip: str) -> float:
-        """Returns the time if no kernel's reads overlap another kernel's work."""
-        speed = SPEEDS[chip]
-        return sum(
-            max(visits.total() / speed.bundles, self.hbm_bytes[name] / speed.hbm_bytes)
-            for name, visits in self.visits.items()
-        )
-
-
-def replay(schedule: Schedule, decisions: Decisions | None) -> Cost:
-    """Uses up `decisions`. Without them every region is taken, and every data-dependent loop runs once."""
-    run = _Run(schedule, decisions)
-    run.call(TOP_LEVEL)
-    if decisions and any(decisions.values()):
-        raise RuntimeError("The compiled kernels made fewer decisions than the interpreted ones.")
-    # The fallback ends in a second Pallas kernel.
-    run.cost.ran_xla_fallback = sum(bool(run.tags[name]) for name in run.cost.visits) > 1
-    return run.cost
+    @property
+    def microseconds(self) -> float:
+        return float(microseconds(self.bundles, self.hbm_bytes))
 
 
-class _Run:
-    def __init__(self, schedule: Schedule, decisions: Decisions | None) -> None:
-        self.schedule, self.decisions, self.cost = schedule, decisions, Cost()
-        self.num_bundles = 0
-        self.tags = {
-            name: {int(op.args[0]) for ops in kernel.bundles for op in ops if op.code == "decide"}
-            for name, kernel in schedule.items()
-        }
+def microseconds(bundles: Any, hbm_bytes: Any, slack: Any = SLACK, around: Any = AROUND_KERNEL) -> Any:
+    """Reading overlaps computing, so the longer of the two counts."""
+    computing = (slack * bundles + around) / BUNDLES_PER_MICROSECOND
+    return np.maximum(computing, hbm_bytes / HBM_BYTES_PER_MICROSECOND)
 
-    def call(self, name: str) -> None:
-        kernel, visits = self.schedule[name], self.cost.visits[name]
-        registers: dict[str, Value] = {}
-        assumed: dict[str, int] = {}  # a guessed predicate, fixed until its branch's delay slots end
-        unsized: set[str] = set()  # DMAs, by sync flag, whose size shows only where they are awaited
 
-        def read(arg: str) -> Value:
-            if arg[0] == "!":
-                return None if (value := read(arg[1:])) is None else 1 - value
-            return int(arg) & _WORD if arg[0] in "-0123456789" else assumed.get(arg, registers.get(arg))
+class Replay:
+    def __init__(self, kernels: list[Kernel]) -> None:
+        self._kernels = [(kernel, set(map(_tag, kernel.function.walk()))) for kernel in kernels]
+        self._runs: dict[int, list[_Run]] = {}  # by the block's identity
+        for kernel in kernels:
+            self._split(kernel.function)
 
-        at, last_slot, target = 0, -1, None
-        while at < len(kernel.bundles):
-            for op in (op for op in kernel.bundles[at] if op.code == "sbr"):
-                start = kernel.region_starts.get(op.args[0], len(kernel.bundles) - 1)  # the exit has no label
-                last_slot = at + _DELAY_SLOTS
-                if (jumps := read(op.guard) if op.guard else 1) is None:
-                    jumps = self._runs(kernel.bundles[min(at, start) : max(at, start)], start <= at)
-                    jumps = jumps if start <= at else not jumps
-                    assumed[op.guard.lstrip("!")] = int(jumps != (op.guard[0] == "!"))
-                target = start if jumps else None
-            writes: dict[str, Value] = {}
-            for op in kernel.bundles[at]:
-                if op.code == "sbr" or (is_enabled := read(op.guard) if op.guard else 1) == 0:
+    def count(self, decisions: Decisions) -> Work:
+        """Uses up `decisions`. A kernel is launched for as long as some of its own are left."""
+        work = Work()
+        for kernel, tags in self._kernels:
+            while any(decisions.get(tag) for tag in tags):
+                self._launch(kernel, decisions, work)
+        if not work.runs or any(decisions.values()):
+            raise RuntimeError("The lowered kernels made fewer decisions than the interpreted ones.")
+        return work
+
+    def _split(self, function: Op) -> None:
+        uses = Counter(value.number for op in function.walk() for value in op.operands)
+        for place, block in ((op.place, block) for op in function.walk() for block in op.blocks):
+            runs, ops = self._runs.setdefault(id(block), []), []
+            for op in block.ops:
+                if not op.blocks and op is not block.ops[-1]:
+                    ops.append(op)
                     continue
-                if op.code == "call":
-                    self.call(op.args[0])
-                elif op.code == "decide":
-                    writes[op.dest] = self._decide(int(op.args[0]))
-                elif op.code not in ("dma", "wait"):
-                    writes[op.dest] = _evaluate(op, [read(arg) for arg in op.args]) if is_enabled else None
-                elif op.code == "dma" or (op.dest and op.dest in unsized):
-                    granules = read(op.args[0])
-                    self.cost.hbm_bytes[name] += (granules or 0) * _GRANULE_BYTES
-                    (unsized.add if granules is None else unsized.discard)(op.dest)
-            registers.update(writes)
-            for register in [register for register in assumed if register in writes or at == last_slot]:
-                del assumed[register]
-            visits[at] += 1
-            self.num_bundles += 1
-            if self.num_bundles > _MAX_BUNDLES:
-                raise RuntimeError(f"{name} is still running after {_MAX_BUNDLES:,} bundles.")
-            at, last_slot = (target, -1) if at == last_slot and target is not None else (at + 1, last_slot)
-        if unsized and self.decisions is not None:
-            warnings.warn(f"{name} moves an amount of data that is not counted.", stacklevel=1)
+                own_uses = Counter(value.number for x in ops for value in x.operands)
+                results = {y.number for x in ops for y in x.results if uses[y.number] > own_uses[y.number]}
+                runs.append(_Run(ops, op, results, place))
+                ops = []
 
-    def _decide(self, tag: int) -> Value:
-        if self.decisions is None:
-            return None
-        if not self.decisions.get(tag):
-            raise RuntimeError("The compiled kernels made more decisions than the interpreted ones.")
-        return int(self.decisions[tag].popleft())
+    def _launch(self, kernel: Kernel, decisions: Decisions, work: Work) -> None:
+        function, scalars = kernel.function, dict[int, Any]()
+        grid = function.integers("iteration_bounds")
+        windows = function.blocks[0].arguments[len(grid) :]
+        for array, window in zip(kernel.arrays, windows, strict=False):
+            if window.space == "vmem":
+                work.hbm_bytes += min(array.num_bytes, window.num_bytes * math.prod(grid))
 
-    def _runs(self, bundles: list[list[Op]], is_repeat: bool) -> bool:
-        """Says whether XLA runs these bundles. If they call a Pallas kernel, its record tells."""
-        callees = [op.args[0] for ops in bundles for op in ops if op.code == "call"]
-        if not callees or self.decisions is None:
-            return not is_repeat
-        if tags := [tag for name in callees for tag in self.tags[name]]:
-            return any(self.decisions.get(tag) for tag in tags)
-        # Before the first Pallas kernel, XLA branches only to build masks, and no case has any.
-        return not is_repeat and any(self.tags[name] for name in self.cost.visits)
+        def execute(block: Block, arguments: Any) -> list[Any]:
+            scalars.update(zip((value.number for value in block.arguments), arguments, strict=False))
+            for run in self._runs[id(block)]:
+                work.runs[run] += 1
+                for op in run.steering:
+                    if op.results:
+                        scalars[op.results[0].number] = _evaluate(op, scalars, decisions)
+                    else:
+                        work.hbm_bytes += op.operands[0].num_bytes
+                values = [scalars.get(value.number) for value in run.end.operands]
+                if run.end.blocks:
+                    results = _follow(run.end, values, execute)
+                    scalars.update(zip((value.number for value in run.end.results), results, strict=True))
+            return values
+
+        for place in itertools.product(*map(range, grid)):
+            execute(function.blocks[0], place)
 
 
-def _evaluate(op: Op, values: list[Value]) -> Value:
-    if op.code == "scalar_select" and len(values) == 3 and values[0] is not None:
-        return values[1] if values[0] else values[2]
-    if (op.code == "por" and 1 in values) or (op.code == "pnand" and 0 in values):
-        return 1
-    known = [value - (value >> 31 << 32) if op.is_signed else value for value in values if value is not None]
-    if op.code not in _SCALAR_OPS or not known or len(known) < len(values):
+def _follow(op: Op, values: list[Any], execute: Callable[[Block, Any], list[Any]]) -> list[Any]:
+    if op.name == "scf.for":
+        start, stop, step, *carry = values
+        for index in range(start, stop, step):
+            carry = execute(op.blocks[0], [index, *carry])
+        return carry
+    if op.name == "scf.while":
+        while _known((tested := execute(op.blocks[0], values))[0]):
+            values = execute(op.blocks[1], tested[1:])
+        return tested[1:]
+    taken = op.blocks[int(op.name == "scf.if" and not _known(values[0])) :]
+    return execute(taken[0], []) if taken else []
+
+
+def _known(condition: int | None) -> int:
+    if condition is None:
+        raise RuntimeError("A kernel branches on its data, but not through `block.any_row`.")
+    return condition
+
+
+def _tag(op: Op) -> int:
+    """Returns 0 unless the operation is a fraction that `decisions` put in."""
+    is_scalar_float = op.name == "arith.constant" and op.results[0][1:4] == ("", (), "f32")
+    number = is_scalar_float and re.fullmatch(r"(\d[\d.eE+-]*) : f32", op.attributes["value"])
+    return tag_of_fraction(float(number[1])) if number and 0 < float(number[1]) < 1 else 0
+
+
+def _evaluate(op: Op, scalars: dict[int, Any], decisions: Decisions) -> Any:
+    """Returns None for what depends on the data, and for a float its tag's decisions."""
+    if op.name == "arith.constant":
+        if op.results[0].element == "f32":
+            return decisions.get(_tag(op))
+        return (op.integers("value") or [op.attributes["value"] == "true"])[0]
+    values = [scalars.get(value.number) for value in op.operands]
+    if op.name in ("arith.cmpf", "arith.addf") and values[1] is not None:
+        if not values[1]:
+            raise RuntimeError("The lowered kernels made more decisions than the interpreted ones.")
+        return values[1].popleft()
+    if None in values:
         return None
-    return int(_SCALAR_OPS[op.code](*known)) & _WORD
+    if op.name == "arith.cmpi":
+        return int(_COMPARISONS[op.integers("predicate")[0]](*values))
+    return _SCALAR_OPS[op.name](*values) if op.name in _SCALAR_OPS else None

@@ -158,4 +158,4 @@ def test_the_dspark_step_lowers_for_a_tpu_mesh_with_every_kernel(tmp_path, metho
         text = lowered_for_tpu(program.function, *program.arguments)
     kernels = re.findall(r'kernel_name = "(\w+)', text)
     assert {"ragged_paged_attention_kernel", "tpu_spec_context_attention"} < set(kernels)
-    assert kernels.count("tpu_spec_draw") == 3  # for the drafts, the target's rows and the fallback rows
+    assert kernels.count("tpu_spec_draw") == 2  # for the drafts and for the target's rows

@@ -2,19 +2,25 @@
 
 import argparse
 import dataclasses
+import functools
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
+from tests.engine import processes
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.backends import choice, probe, xla
+from tpu_spec.call import Options
 from tpu_spec.cli import check
 from tpu_spec.metadata.sampling_metadata import with_settings
 
 pytestmark = pytest.mark.slow
-VOCAB = 1200
+VOCAB, BFLOAT16 = 1200, jnp.dtype(jnp.bfloat16)
 
 
 def ignoring(**settings):
@@ -73,12 +79,13 @@ def test_a_sound_kernel_is_tried_once_from_inside_a_trace_and_only_on_its_chip(
     [
         ("pallas", ignoring(top_p=1.0), "It drew .* in place of"),
         ("pallas", does_not_compile, "Mosaic failed to compile"),
+        ("pallas", ignoring(num_logprobs=-1), "It drew the right tokens, but"),
         ("triton", ignoring(has_penalties=0), "It drew"),
     ],
 )
 def test_a_faulty_kernel_is_replaced_by_xla_with_one_warning(install_kernel, name, run, message):
     install_kernel(run, name)
-    with pytest.warns(RuntimeWarning, match=f"{name} kernel failed.*'xla'.*{message}") as caught:
+    with pytest.warns(RuntimeWarning, match=f"{name} kernel .* failed.*'xla'.*{message}") as caught:
         assert not any(is_kernel_chosen() for _ in range(2))
     assert len(caught) == 1
 
@@ -94,7 +101,66 @@ def test_a_back_end_that_lacks_a_parameter_is_passed_over_or_refused(install_ker
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_every_back_end_passes_the_probe(implementation):
-    assert probe.passes(choice.BACKENDS[implementation]["default"], jnp.dtype(jnp.bfloat16), VOCAB, (16,))
+    assert probe.passes(
+        choice.BACKENDS[implementation]["default"], probe.Kind(Options(vocab_size=VOCAB), BFLOAT16), (16,)
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "kind",
+    [
+        probe.Kind(Options(vocab_size=VOCAB, method="coupled", logprobs_mode="processed"), BFLOAT16, True),
+        probe.Kind(Options(vocab_size=VOCAB, method="block"), BFLOAT16, True, jnp.dtype(jnp.float32)),
+        probe.Kind(Options(vocab_size=VOCAB, is_draft=True, keeps_logits=True), BFLOAT16),
+    ],
+)
+def test_the_tpu_kernel_passes_the_probe_of_each_kind_of_call(kind):
+    assert probe.passes(choice.BACKENDS["pallas"]["default"], kind, (16,))
+
+
+def test_a_kernel_that_fails_only_in_its_ratio_tests_is_replaced_only_there(install_kernel):
+    install_kernel(lambda call, options: xla.BACKEND.run(call._replace(draft_logits=None), options))
+    meta = TPUSupportedSamplingMetadata.from_params([SamplingParams()], 8, VOCAB)
+    logits = np.zeros((8, 2, VOCAB), jnp.bfloat16)
+
+    def program(method):
+        call = functools.partial(verify, draft_logits=logits[:, :1], method=method)
+        return str(jax.make_jaxpr(call)(logits, np.zeros((8, 1), np.int32), meta))
+
+    with pytest.warns(RuntimeWarning, match="It drew") as caught:
+        assert ["the_kernel" in program(method) for method in ("coupled", "rejection")] == [True, False]
+    assert len(caught) == 1
+
+
+ON_TWO_HOSTS = """
+import sys, jax
+from tpu_spec.backends import trials
+from tpu_spec.runtime.devices import join_hosts
+host = int(sys.argv[2])
+join_hosts(sys.argv[1], 2, host)
+both, own = jax.make_mesh((2,), ("x",)), jax.make_mesh((1,), ("x",), devices=jax.local_devices())
+meshes = (both, both.abstract_mesh, own)
+answers = [trials.passes("It", lambda: "A fault." * host, mesh) for mesh in meshes]
+print("answers", trials.passes("It", lambda: None, both), *answers)
+"""
+
+
+def test_the_hosts_of_a_mesh_all_take_the_same_decision():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", ON_TWO_HOSTS, address, str(host)],
+            env=processes.environment(),
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for host in range(2)
+    ]
+    answers = [host.communicate(timeout=300)[0].split("answers")[-1].split() for host in hosts]
+    assert answers == [["True", "False", "False", "True"], ["True", "False", "False", "False"]]
 
 
 def run_check(*flags):

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from scripts.benchmarks import collectives
-from tests.sampler import hard_rows, test_fallback_counts
+from tests.sampler import hard_rows, real_rows, test_fallback_counts
 from tests.sampler.harness import bitmask, random_request
 from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
@@ -84,7 +84,7 @@ def assert_same(sharded, single):
         ((2, 4), AxisType.Explicit, "model", "processed", None),
         ((8, 1), AxisType.Auto, "model", "raw", None),
         ((2, 4), AxisType.Auto, WHOLE_MESH, "raw", None),
-        ((1, 8), AxisType.Auto, "model", "raw", "pallas"),
+        pytest.param((1, 8), AxisType.Auto, "model", "raw", "pallas", marks=pytest.mark.exhaustive),
         ((2, 4), AxisType.Auto, "model", "raw", "reference"),
         pytest.param((2, 4), AxisType.Explicit, "model", "processed", "pallas", marks=pytest.mark.exhaustive),
         pytest.param((8, 1), AxisType.Auto, "model", "raw", "pallas", marks=pytest.mark.exhaustive),
@@ -118,7 +118,7 @@ def test_sample(shape, kind, vocab_axis, mode, implementation):
     [
         ((2, 4), "block", False, None),
         ((2, 4), "coupled", True, None),
-        ((2, 4), "rejection", False, "pallas"),
+        pytest.param((2, 4), "rejection", False, "pallas", marks=pytest.mark.exhaustive),
         pytest.param((1, 8), "block", False, "pallas", marks=pytest.mark.exhaustive),
         pytest.param((1, 8), "coupled", True, "pallas", marks=pytest.mark.exhaustive),
     ],
@@ -161,34 +161,34 @@ def slow_variant(*values):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind", "mode", "implementation"),
+    ("shape", "num_requests", "kind", "mode", "implementation"),
     [
-        ((1, 8), "sample", "processed", "xla"),
-        ((1, 8), "rejection", "raw", "xla"),
-        slow_variant((2, 4), "block", "processed", "xla"),
-        slow_variant((2, 4), "flat rejection", "raw", "xla"),
-        slow_variant((1, 8), "flat coupled", "raw", "xla"),
+        ((1, 8), 11, "sample", "processed", "xla"),
+        ((2, 4), 6, "flat coupled", "raw", "xla"),
+        ((2, 4), 5, "flat rejection", "raw", "reference"),
+        slow_variant((2, 4), 6, "block", "processed", "xla"),
         *(
-            slow_variant(shape, kind, mode, "pallas")
-            for shape in ((1, 8), (2, 4), (8, 1))
-            for kind, mode in (("coupled", "raw"), ("rejection", "processed"), ("block", "raw"))
+            slow_variant(shape, 6, kind, mode, "pallas")
+            for shape in ((1, 8), (2, 4))
+            for kind, mode in (("flat coupled", "raw"), ("flat rejection", "processed"), ("block", "raw"))
         ),
     ],
 )
-def test_shards_wider_than_a_summary(shape, kind, mode, implementation):
-    """Among the rows are flat ones, ties across chips, and some whose best tokens are all on one chip."""
+def test_a_batch_that_the_chips_do_not_divide(shape, num_requests, kind, mode, implementation):
     on_mesh = {"mesh": make_mesh(shape), "vocab_axis": "model", "implementation": implementation}
-    for seed in range(12):
-        function, call = hard_rows.random_call(seed, kind, REQUESTS, 4501, is_usual=seed % 3 == 2)
+    for seed in range(6):
+        function, call = hard_rows.random_call(seed, kind, num_requests, 4501, is_usual=seed % 3 == 2)
+        if kind.startswith("flat") and seed % 2:  # the last request claims too many rows
+            call["cu_num_logits"][-1] += 5
         run = functools.partial(function, **call, logprobs_mode=mode)
         hard_rows.assert_same(run(**on_mesh), run(implementation="reference"))
 
 
-@pytest.mark.parametrize(("implementation", "share"), [("xla", 0.03), ("pallas", 0.13)])
-def test_two_collectives_serve_the_rows_that_do_not_fall_back(implementation, share):
-    found = collectives.collectives(make_mesh((1, 8)), implementation)
-    assert len(found["once"]) == 2
-    assert sum(found["once"]) < share * collectives.gathered_bytes((1, 8))
+@pytest.mark.parametrize(("batch", "rows_per_chip"), [(128, 16), (100, 13), (3, 1)])
+def test_each_chip_receives_only_its_share_of_the_rows(batch, rows_per_chip):
+    logits, results = collectives.collectives(make_mesh((1, 8)), batch)
+    assert logits == rows_per_chip * collectives.VOCAB * 2
+    assert results < logits / 100
 
 
 @pytest.mark.parametrize("implementation", ["xla", slow_variant("pallas")])
@@ -199,9 +199,20 @@ def test_the_chips_share_out_a_drafters_rows(implementation):
         hard_rows.assert_same(on_mesh, function(**call, implementation="reference"))
 
 
-def test_rows_that_summaries_cannot_decide_are_counted():
-    found = test_fallback_counts.counts(mesh=make_mesh((2, 4)), vocab_axis="model")
+@pytest.mark.exhaustive
+def test_fallback_rows_are_counted():
+    found = test_fallback_counts.counts(mesh=make_mesh((2, 4)), vocab_axis="model", implementation="pallas")
     assert found == test_fallback_counts.WITH_FALLBACKS
+
+
+@pytest.mark.parametrize(
+    ("num_drafts", "mode"),
+    [(0, "raw"), slow_variant(0, "processed"), slow_variant(4, "raw"), slow_variant(4, "processed")],
+)
+def test_the_tpu_kernel_finishes_every_real_row(real_logits, num_drafts, mode):
+    real_rows.assert_all_stay_in_the_kernel(
+        real_logits, num_drafts, mode, mesh=make_mesh((1, 8)), vocab_axis="model"
+    )
 
 
 def test_a_tpu_runs_its_kernel_on_a_split_vocabulary():

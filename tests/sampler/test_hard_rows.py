@@ -1,6 +1,7 @@
 """Each back end equals the reference on wide rows, with every parameter on."""
 
 import jax
+import numpy as np
 import pytest
 
 from tests.sampler.hard_rows import assert_same, random_call
@@ -30,3 +31,14 @@ def test_a_back_end_equals_the_reference(implementation, kind, mode):
             for name in (implementation, "reference")
         )
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["flat coupled", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("rejection", "flat block"))],
+)
+def test_the_tpu_kernel_takes_a_batch_in_pieces_when_its_copies_have_no_room(kind):
+    for seed in range(3):  # 19 requests make three pieces, of which the last overlaps
+        function, call = random_call(seed, kind, 19, 700, dtype=np.float32)
+        in_pieces = function(**call, max_chunk_bytes=1, implementation="pallas")
+        assert_same(in_pieces, function(**call, implementation="reference"))

@@ -7,8 +7,10 @@ import sys
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from tests.sampler.harness import GREEDY, ROWS, VOCAB, metadata
+from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import sample
 
 
@@ -21,6 +23,16 @@ def test_meshes_of_eight_devices_give_the_single_device_results(marks):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", marks, "tests/sampler/on_eight_devices.py"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_of_one_device(kind):
+    mesh = jax.make_mesh((1,), ("model",), axis_types=(kind,))
+    logits, meta = np.arange(ROWS * VOCAB, dtype=np.float32).reshape(ROWS, -1), metadata([GREEDY])
+    placed = jax.device_put(logits, NamedSharding(mesh, PartitionSpec(None, "model")))
+    assert sample(placed, meta).token_ids.tolist() == [VOCAB - 1] * ROWS
+    assert "tpu_custom_call" in lowered_for_tpu(sample, placed, meta)
 
 
 @pytest.mark.parametrize(

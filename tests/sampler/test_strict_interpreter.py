@@ -1,7 +1,8 @@
 """The TPU kernel is right in JAX's TPU interpreter, which has a TPU's memories, copies and semaphores.
 
 `interpret=True` forgives a read out of bounds or of memory that nothing filled. This interpreter raises on
-the first, gives NaN for the second, and finds races.
+the first, gives NaN for the second, and finds races. It runs the kernel in the form that a TPU gets, with its
+unrolled loops and masked stores.
 """
 
 import jax
@@ -13,11 +14,17 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tests.sampler import harness
 from tpu_spec import Capacities, SamplingParams, TPUSupportedSamplingMetadata, sample, verify
+from tpu_spec.backends import choice, pallas
 
 pytestmark = pytest.mark.slow
 
 VOCAB = 4099
 STRICT = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise", detect_races=True)
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_tpu(monkeypatch):
+    monkeypatch.setitem(choice.BACKENDS["pallas"], "default", pallas.COMPILED)
 
 
 def assert_equals_the_reference(call, *arguments, **options):
@@ -44,13 +51,15 @@ def random_metadata(rng, num_requests):
     )
 
 
-@pytest.mark.parametrize("num_rows", [pytest.param(1, marks=pytest.mark.exhaustive), 11])
-def test_sample(num_rows):
+@pytest.mark.parametrize(
+    ("num_rows", "mode"), [pytest.param(1, "raw", marks=pytest.mark.exhaustive), (11, "processed")]
+)
+def test_sample(num_rows, mode):
     rng = np.random.default_rng(num_rows)
     grammar = rng.integers(-(2**31), 2**31, (num_rows, -(-VOCAB // 32)), np.int32)
     grammar[::2] = -1
     arguments = peaked_logits(rng, num_rows), random_metadata(rng, num_rows), np.arange(num_rows)
-    assert_equals_the_reference(sample, *arguments, grammar_bitmask=grammar)
+    assert_equals_the_reference(sample, *arguments, grammar_bitmask=grammar, logprobs_mode=mode)
 
 
 @pytest.mark.parametrize("method", ["block", pytest.param("rejection", marks=pytest.mark.exhaustive)])
@@ -63,6 +72,7 @@ def test_verify(method):
     assert {1, 3} <= set(result.num_sampled.tolist())
 
 
+@pytest.mark.exhaustive
 def test_a_full_history_does_not_make_its_neighbour_read_past_the_table():
     params = [SamplingParams(seed=seed, top_k=5, frequency_penalty=1) for seed in range(2)]
     meta = TPUSupportedSamplingMetadata.from_params(

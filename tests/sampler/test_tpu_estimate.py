@@ -1,63 +1,66 @@
-"""The estimate's replay, on a schedule small enough to count by eye."""
+"""The count of a kernel's work, on a kernel small enough to count by eye."""
 
+import functools
 import os
 import subprocess
 import sys
 from collections import deque
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax import lax
+from jax.experimental import pallas as pl
 
-from scripts.tpu_estimate import decisions, replay, schedule
+from scripts.tpu_estimate import decisions, mosaic, replay
+from tpu_spec.pallas_kernels import block
 
-# A static loop of three trips that each read 64 bytes, then a region that a tagged comparison guards.
-KERNEL = """
-     0   :  { %s1_s0 = smov 0 }
-   0x1 LB: > { %s2_s0 = sadd.s32 1, %s1_s0 } /* Start region 1 */
-   0x2   : > { %p3_p0 = scmp.ge.s32.totalorder %s2_s0, 3 }
-   0x3   : > { %4 = sbr.rel (!%p3_p0) target = $region1 }
-   0x4   : > { %5 = dma.hbm_to_vmem /*hbm=*/%s9_s9, /*size_in_granules=*/2, /*vmem=*/%s8_s8, [#allocation1] }
-   0x5   : > {}
-   0x6   : > {}
-   0x7   : > {}
-   0x8   :  { %p6_p1 = scmp.gt.f32.partialorder %s7_s7, 0.25 }
-   0x9   :  { %7 = sbr.rel (!%p6_p1) target = $region2 }
-   0xa   :  {}
-   0xb   :  {}
-   0xc   :  {}
-   0xd   :  {}
-   0xe   :  { %v8_v0 = vmov 0 }
-   0xf   :  { %v9_v1 = vmov 0 }
-  0x10 PF:  {} /* Start/End empty region 2 */
-"""
-TOP_LEVEL = """
-     0   :  { %1 = inlined_call /* %kernel = custom-call() */ }
-   0x1   :  { %2 = inlined_call /* %kernel = custom-call() */ }
-"""
-SCHEDULE = {schedule.TOP_LEVEL: schedule.parse_kernel(TOP_LEVEL), "kernel": schedule.parse_kernel(KERNEL)}
-WITHOUT_REGIONS = 2 + 2 * (1 + 3 * 7 + 6 + 1)
+TILES, TRIPS = 40, 100
+SHAPE = jax.ShapeDtypeStruct((16, TILES * 128), jnp.float32)
 
 
-def recorded(*outcomes):
-    return {decisions.tag_of_fraction(0.25): deque(outcomes)}
+def launch(rows, interpret=False):
+    """Squares a block of 40 tiles 100 times, in two additions and a product, if it starts with a 1."""
+
+    def kernel(source, result):
+        def work():
+            return lax.fori_loop(0, TRIPS, lambda _, x: (x + 1) * (x + 2), source[...])
+
+        result[...] = block.if_any(source[:, :128] == 1, work, source[...])
+
+    spec = pl.BlockSpec((8, SHAPE.shape[1]), lambda index: (index, 0))
+    return pl.pallas_call(
+        kernel, SHAPE, grid=(2,), in_specs=[spec], out_specs=spec, interpret=interpret, name="squares"
+    )(rows)
 
 
-@pytest.mark.parametrize("outcomes", [(False, False), (False, True), (True, True)])
-def test_a_region_counts_as_often_as_it_was_taken(outcomes):
-    cost = replay.replay(SCHEDULE, recorded(*outcomes))
-    assert cost.bundles == WITHOUT_REGIONS + 2 * sum(outcomes)
-    assert cost.hbm_bytes.total() == 2 * 3 * 64
-    assert cost.microseconds("v5e") == pytest.approx(cost.bundles / 1500)
+@pytest.fixture(scope="module")
+def replayer_and_recorder():
+    with decisions.tagging():
+        kernels = mosaic.kernels_of(mosaic.lower("v5e", launch, SHAPE))
+    return replay.Replay(kernels), decisions.recorder(functools.partial(launch, interpret=True), [SHAPE])
 
 
-def test_without_a_record_every_region_is_taken():
-    assert replay.replay(SCHEDULE, None).bundles == WITHOUT_REGIONS + 4
+def rows_starting_with(*firsts):
+    return np.repeat(np.float32(firsts), 8)[:, None] + np.zeros(SHAPE.shape, np.float32)
 
 
-@pytest.mark.parametrize("outcomes", [(True,), (True, True, True)])
-def test_a_record_that_does_not_fit_the_schedule_is_refused(outcomes):
+def test_a_branch_counts_as_often_as_it_was_taken(replayer_and_recorder):
+    replayer, record = replayer_and_recorder
+    none, one, both = (replayer.count(record(rows_starting_with(*x))) for x in ((0, 0), (0, 1), (1, 1)))
+    assert both.bundles - one.bundles == one.bundles - none.bundles
+    assert one.bundles - none.bundles == pytest.approx(TRIPS * TILES * 3 / 4, rel=0.04)  # four slots a bundle
+    assert none.hbm_bytes == both.hbm_bytes == 2 * 4 * SHAPE.size
+
+
+@pytest.mark.parametrize("outcomes", [(1,), (1, 1, 1)])
+def test_a_record_that_does_not_fit_the_kernel_is_refused(replayer_and_recorder, outcomes):
+    replayer, record = replayer_and_recorder
+    (tag,) = record(rows_starting_with(0, 0))
     with pytest.raises(RuntimeError, match="decisions than the interpreted"):
-        replay.replay(SCHEDULE, recorded(*outcomes))
+        replayer.count({tag: deque(outcomes)})
 
 
 def test_importing_the_estimate_leaves_the_other_tests_their_gpu():

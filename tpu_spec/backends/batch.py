@@ -31,7 +31,15 @@ class Rows(NamedTuple):
 class Drawn(NamedTuple):
     token_ids: jax.Array  # i32[R]: a token, or minus a `Status`
     logprobs: Logprobs
-    is_fallback: jax.Array  # i32[R]: a shortlist or a summary could not decide the row
+    is_fallback: jax.Array  # i32[R]: the TPU kernel left the row to XLA
+
+
+class Share(NamedTuple):
+    """Which of a call's flat rows one chip has. Any that it has from `end` on are padding."""
+
+    first: jax.Array
+    end: jax.Array
+    total: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,14 +54,13 @@ class Batch:
     places: jax.Array | None = None  # i32[R]: each row's index in the logits, if they are in another order
 
     @classmethod
-    def of(cls, call: Call, options: Options, num_parts: int = 1, part: Any = 0) -> Self:
-        """Flat logits may be one of `num_parts` equal runs of the call's rows."""
+    def of(cls, call: Call, options: Options, share: Share | None = None) -> Self:
         num_rows, slots = math.prod(call.logits.shape[:-1]), call.num_drafts + 1
-        drafts, is_live, is_misshapen = _requests(call, num_rows * num_parts)
+        drafts, is_live, is_misshapen = requests_of(call, share.total if share else num_rows)
         starts, places = call.cu_num_logits, None
         is_ragged = starts is not None and call.draft_logits is None
         if is_ragged:
-            row_ids = part * num_rows + jnp.arange(num_rows)
+            row_ids = (share.first if share else 0) + jnp.arange(num_rows)
             request = jnp.sum(row_ids[:, None] >= starts[1:-1], axis=1)
             offset = row_ids - starts[request]
         else:
@@ -61,6 +68,8 @@ class Batch:
             places = None if starts is None else starts[request] + offset
         per_request = (call.meta, call.positions, call.stream, drafts, is_live & ~is_misshapen)
         meta, first, stream, own_drafts, is_live = _for_each_row(per_request, request, is_ragged)
+        if share:
+            is_live &= row_ids < share.end
         settings = settings_of(meta)
         rows = Rows(
             request,
@@ -82,11 +91,6 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.rows.request)
-
-    @property
-    def group_size(self) -> int:
-        """How many rows must be drawn together. Only ratio tests tie a request's rows to each other."""
-        return 1 if self.draft_logits is None else self.drafts.shape[1] + 1
 
     @property
     def rows_per_request(self) -> int:
@@ -115,25 +119,26 @@ class Batch:
         rows = jax.tree.map(lambda x: chunks.slice_rows(x, start, size), self.rows)
         return rows, *jax.tree.map(read, (self.logits, self.grammar_bitmask))
 
-    def take(self, groups: jax.Array) -> Self:  # i32[n]; those past the last are padding
-        """Returns a batch with a copy of these groups' logits."""
-        size = self.group_size
-        row_ids = (groups[:, None] * size + jnp.arange(size)).reshape(-1)
-        rows, places = jax.tree.map(lambda x: jnp.take(x, row_ids, mode="clip"), (self.rows, self.places))
-        rows = rows._replace(is_wanted=rows.is_wanted & (row_ids < len(self)))
-        arrays = {"logits": self.logits, "grammar_bitmask": self.grammar_bitmask}
-        arrays = jax.tree.map(lambda x: chunks.gather_rows(x, row_ids if places is None else places), arrays)
-        if self.draft_logits is None:
-            return dataclasses.replace(self, rows=rows, is_ragged=True, **arrays)
-        request, offset = jnp.divmod(jnp.arange(len(row_ids)), size)
-        per_request = {"meta": self.meta, "drafts": self.drafts}
+    def part(self, start: Any, size: int, *, of_requests: bool) -> Self:
+        """Returns `size` rows, or the rows of `size` requests. The logits stay whole."""
+        multiple = self.rows_per_request if of_requests else 1
+        rows, places = jax.tree.map(
+            lambda x: chunks.slice_rows(x, start * multiple, size * multiple), (self.rows, self.places)
+        )
+        if not of_requests:
+            bitmask = self.grammar_bitmask
+            bitmask = (
+                None if bitmask is None else chunks.slice_rows(bitmask.reshape(len(self), -1), start, size)
+            )
+            return dataclasses.replace(self, rows=rows, grammar_bitmask=bitmask, is_ragged=True)
+        meta, drafts = jax.tree.map(lambda x: chunks.slice_rows(x, start, size), (self.meta, self.drafts))
+        bitmask = jax.tree.map(
+            lambda x: chunks.slice_rows(x, start, size) if places is None else chunks.gather_rows(x, places),
+            self.grammar_bitmask,
+        )
+        rows = rows._replace(request=rows.request - start)
         return dataclasses.replace(
-            self,
-            rows=rows._replace(request=request, offset=offset),
-            draft_logits=chunks.gather_entries(self.draft_logits, groups),
-            places=None,
-            **jax.tree.map(lambda x: x.reshape(len(groups), size, -1), arrays),
-            **jax.tree.map(lambda x: jnp.take(x, groups, axis=0, mode="clip"), per_request),
+            self, rows=rows, grammar_bitmask=bitmask, meta=meta, drafts=drafts, places=places
         )
 
     def nothing_drawn(self) -> Drawn:
@@ -141,18 +146,19 @@ class Batch:
         return Drawn(zeros, Logprobs.empty(zeros.shape, self.meta.capacities.max_logprobs), zeros)
 
 
-def answer_of(drawn: Drawn, call: Call, num_parts: int = 1) -> Answer:
-    """Emits each request's tokens as far as they match its drafts. `drawn` has the rows of all the parts."""
+def answer_of(drawn: Drawn, call: Call) -> Answer:
+    """Emits each request's tokens as far as they match its drafts."""
     if call.drafts is None:
         output = SampleOutput(
             jnp.maximum(drawn.token_ids, -1), jnp.maximum(-drawn.token_ids, 0), drawn.logprobs
         )
         return Answer(output, drawn.is_fallback)
-    drafts, is_live, is_misshapen = _requests(call, len(call.logits) * num_parts)
+    is_ragged = call.cu_num_logits is not None and call.draft_logits is None
+    drafts, is_live, is_misshapen = requests_of(call, len(drawn.token_ids if is_ragged else call.logits))
     slots, num_drafts = jnp.arange(call.num_drafts + 1), (drafts >= 0).sum(axis=1)
 
     def by_slot(values: jax.Array) -> jax.Array:  # [R, ...] -> [B, K + 1, ...]
-        if call.cu_num_logits is not None and call.draft_logits is None:
+        if is_ragged:
             return jnp.take(values, call.cu_num_logits[:-1, None] + slots, axis=0, mode="clip")
         return values.reshape(len(drafts), len(slots), *values.shape[1:])
 
@@ -174,7 +180,7 @@ def answer_of(drawn: Drawn, call: Call, num_parts: int = 1) -> Answer:
     return Answer(verified, jnp.where(is_own, is_fallback, 0).sum(axis=1))
 
 
-def _requests(call: Call, num_rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def requests_of(call: Call, num_rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each request's real drafts, whether it emits, and whether its rows are out of bounds."""
     is_misshapen = jnp.zeros(call.num_requests, bool)
     if call.drafts is None:

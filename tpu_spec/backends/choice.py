@@ -29,23 +29,24 @@ def choose(
     """Returns a back end for each platform. For None that is its kernel, where that is fit, and else XLA."""
     if implementation is not None:
         return _named(implementation)
-    chosen, kernel = dict(_named("xla")), kernel_of_device()
+    chosen, runner = dict(_named("xla")), probe.other_runtime()
+    kernel, mesh = "pallas" if runner else kernel_of_device(), placement and placement.mesh
 
-    def is_fit(backend: Backend, *batch_sizes: int) -> bool:
+    def is_fit(backend: Backend, kind: probe.Kind, *batch_sizes: int) -> bool:
         # A machine that only compiles for a TPU cannot try the kernel, and takes it as it is.
         return not _missing_parameters(backend) and (
-            backend.name != kernel
-            or probe.passes(backend, call.logits.dtype, options.vocab_size, batch_sizes)
+            backend.name != kernel or probe.passes(backend, kind, batch_sizes, mesh, runner)
         )
 
-    # A TPU's kernel may be handed the caller's own buffer for up to 8 rows, and gets a copy for more.
-    if is_fit(on_tpu := BACKENDS["pallas"]["tpu"], 8, 16):
-        chosen["tpu"] = on_tpu
-    # Triton takes whole requests, so these logits would have to travel.
-    is_split = placement and (
-        placement.vocab_axes or (placement.batch_axes and call.cu_num_logits is not None)
+    # Triton's kernels differ little from one kind of call to the next, and take long to compile.
+    kind, plain = (
+        probe.Kind.of(call, options),
+        probe.Kind(Options(vocab_size=options.vocab_size), call.logits.dtype),
     )
-    if kernel == "triton" and not is_split and is_fit(on_cuda := BACKENDS["triton"]["default"], 16):
+    # A TPU's kernel may be handed the caller's own buffer for up to 8 rows, and gets a copy for more.
+    if is_fit(on_tpu := BACKENDS["pallas"]["tpu"], kind, *((8, 16) if kind == plain else (16,))):
+        chosen["tpu"] = on_tpu
+    if kernel == "triton" and is_fit(on_cuda := BACKENDS["triton"]["default"], plain, 16):
         chosen["cuda"] = on_cuda
     return chosen
 

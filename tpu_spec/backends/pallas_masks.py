@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.backends.batch import Batch, Rows
+from tpu_spec.backends.batch import Batch
 from tpu_spec.backends.xla import adjust
-from tpu_spec.call import Options
 from tpu_spec.metadata.sampling_metadata import (
-    TPUSupportedSamplingMetadata,
     settings_of,
     stop_token_ids_of,
     tables_of,
@@ -16,46 +14,41 @@ from tpu_spec.metadata.sampling_metadata import (
 from tpu_spec.noise import LANES, SPAN
 
 
-def is_masked(
-    row_meta: TPUSupportedSamplingMetadata, rows: Rows, grammar_bitmask: jax.Array | None
-) -> jax.Array:  # bool[R]
-    settings = settings_of(row_meta)
-    has_lists = (settings.has_allowed_ids > 0) | (settings.num_bad_word_tokens > 0)
-    by_request = has_lists | (settings.min_tokens_left > rows.offset)
-    if grammar_bitmask is None:
-        return by_request
-    return by_request | jnp.any(~grammar_bitmask != 0, axis=-1).reshape(-1)
+def is_masked(batch: Batch, bans_stops: jax.Array) -> jax.Array:  # bool[R] -> bool[R]
+    settings = settings_of(batch.meta)
+    has_lists = batch.for_each_row((settings.has_allowed_ids > 0) | (settings.num_bad_word_tokens > 0))
+    if batch.grammar_bitmask is None:
+        return has_lists | bans_stops
+    return has_lists | bans_stops | jnp.any(~batch.grammar_bitmask != 0, axis=-1).reshape(-1)
+
+
+def words_per_row(vocab_size: int) -> int:
+    return -(-vocab_size // SPAN) * LANES
 
 
 def banned_bits(
     batch: Batch,
-    options: Options,
+    bans_stops: jax.Array,  # bool[R]
+    vocab_size: int,
     *,
     is_needed: jax.Array,  # bool[]: without it the result holds anything
     num_positions: int,
-) -> jax.Array | None:  # i32[P, R / P, spans * 128]
-    """Returns None if the bits would outgrow their share of the budget for temporaries."""
+) -> jax.Array:  # i32[P, R / P, spans * 128]
     meta, rows, grammar_bitmask = batch.meta, batch.rows, batch.grammar_bitmask
-    num_words = -(-options.vocab_size // SPAN) * LANES
-    shape = (num_positions, len(rows.request) // num_positions, num_words)
-    if 4 * len(rows.request) * num_words > options.max_chunk_bytes // 4:
-        return None
+    num_words = words_per_row(vocab_size)
+    shape = (num_positions, len(batch) // num_positions, num_words)
 
     def build() -> jax.Array:
-        per_request = (
-            adjust.disallowed_words(meta, None, 0, 32 * num_words),
-            stop_token_ids_of(meta),
-            settings_of(meta).min_tokens_left,
-        )
+        per_request = adjust.disallowed_words(meta, None, 32 * num_words), stop_token_ids_of(meta)
         if num_positions == 1:
             per_request = batch.for_each_row(per_request)
-        disallowed, stop_ids, min_tokens_left = per_request
+        disallowed, stop_ids = per_request
         banned = jnp.broadcast_to(disallowed, shape)
         if grammar_bitmask is not None:
             allowed = grammar_bitmask.reshape(shape[1], num_positions, -1).swapaxes(0, 1)
             padding = ((0, 0, 0), (0, 0, 0), (0, num_words - allowed.shape[2], 0))
             banned |= ~lax.pad(lax.bitcast_convert_type(allowed, jnp.int32), jnp.int32(0), padding)
-        is_early = min_tokens_left > rows.offset.reshape(-1, num_positions).T
+        is_early = bans_stops.reshape(-1, num_positions).T
         banned = _with_bits(banned, jnp.where(is_early[:, :, None], stop_ids, -1))
         return lax.cond(jnp.any(settings_of(meta).num_bad_word_tokens), ban_bad_words, lambda x: x, banned)
 

@@ -5,7 +5,7 @@ import math
 from typing import Any, Self
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from tpu_spec.call import Call
 
@@ -26,9 +26,9 @@ class Placement:
 
     @classmethod
     def of(cls, call: Call, mesh: Any, vocab_axis: VocabAxis) -> Self | None:
-        """Splits the rows over each other axis that divides them. Returns None for one chip.
+        """Splits the rows over each other axis that divides them. Returns None without a mesh.
 
-        Without a mesh it takes that of the call's arrays. The compiler cannot place a kernel on several
+        If none is given it takes that of the call's arrays. The compiler cannot place a kernel on several
         chips by itself.
         """
         if mesh is None:
@@ -65,7 +65,12 @@ def _mesh_of(arrays: list[Any]) -> tuple[Mesh | AbstractMesh | None, VocabAxis]:
     for array in arrays:
         is_traced = isinstance(array, jax.core.Tracer)
         sharding = jax.typeof(array).sharding if is_traced else getattr(array, "sharding", None)
-        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+        if isinstance(sharding, NamedSharding) and _needs_mapping(sharding.mesh):
             is_split = array is arrays[0] and len(sharding.spec) == array.ndim
             return sharding.mesh, sharding.spec[-1] if is_split else None
-    return (context if context.size > 1 else None), None
+    return (context if _needs_mapping(context) else None), None
+
+
+def _needs_mapping(mesh: Mesh | AbstractMesh) -> bool:
+    """Explicit axes are part of an array's type even on one chip, and a kernel refuses such a type."""
+    return mesh.size > 1 or AxisType.Explicit in mesh.axis_types

@@ -30,7 +30,7 @@ class Task(NamedTuple):
     def has_rivals(self) -> bool:
         """The other samplers take a temperature and filters, and nothing else."""
         case = workloads.CASES.get(self.case)
-        return case is not None and not case.has_extras and not case.has_bad_words
+        return case is not None and not case.num_outputs and not case.has_bad_words
 
     def column(self, name: str) -> np.ndarray:  # [B]
         values = [getattr(request, name) for request in self.requests["params"]]

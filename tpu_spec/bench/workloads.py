@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -64,8 +64,13 @@ class Case:
 
     filters: Sequence[dict[str, Any]]
     reshape: Callable[[np.ndarray], np.ndarray] = np.asarray  # widened rows -> this case's logits
-    has_extras: bool = False  # penalties, bias and five logprobs
+    num_outputs: int = 0  # with any, there are a prompt and all three penalties
+    has_bias: bool = False
     has_bad_words: bool = False
+
+    def with_fields(self, **fields: Any) -> Self:
+        """Returns the case with these fields of `SamplingParams` in every request."""
+        return dataclasses.replace(self, filters=[request | fields for request in self.filters])
 
     def requests(self, logits: np.ndarray) -> dict[str, Any]:  # [B, V]
         """Returns the arguments of `TPUSupportedSamplingMetadata.from_params`."""
@@ -75,16 +80,17 @@ class Case:
             for row in range(num_rows)
         ]
         history: dict[str, Any] = {}
-        if self.has_extras:
+        if self.num_outputs:
             rng = np.random.default_rng(0)
             biased, prompts, outputs = (
                 [_likely_and_other_ids(row, count, rng) for row in logits]
-                for count in (_NUM_BIASES, _PROMPT_LENGTH, _OUTPUT_LENGTH)
+                for count in (_NUM_BIASES, _PROMPT_LENGTH, self.num_outputs)
             )
             history = {"prompt_token_ids": prompts, "output_token_ids": outputs}
             for request, ids in zip(fields, biased, strict=True):
                 request.update(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.2)
-                request.update(logit_bias={token: rng.normal() for token in ids}, logprobs=5)
+                if self.has_bias:
+                    request.update(logit_bias={token: rng.normal() for token in ids})
         if self.has_bad_words:
             rng = np.random.default_rng(0)
             outputs = history.setdefault(
@@ -121,9 +127,9 @@ CASES = {
     "temperature": Case([{}]),
     "top-k": top_k_case(50),
     "top-p": Case([_TOP_P]),
-    "extras": dataclasses.replace(top_k_case(50), has_extras=True),
-    "penalty": Case([{"temperature": 1.0}], has_extras=True),
-    "penalty-top-p": Case([{"temperature": 1.0, **_TOP_P}], has_extras=True),
+    "extras": Case([{"top_k": 50, **_TOP_P, "logprobs": 5}], num_outputs=_OUTPUT_LENGTH, has_bias=True),
+    "penalty": Case([{}], num_outputs=256),
+    "penalty-top-p": Case([_TOP_P], num_outputs=256),
     "bad-words": dataclasses.replace(top_k_case(50), has_bad_words=True),
     "hot": Case([{"temperature": 1.5, **_TOP_P}]),
     "flat": Case([_TOP_P], reshape=_flat),

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from tpu_spec.backends import choice, probe
+from tpu_spec.backends import choice, trials
 from tpu_spec.bench import jax_timing, sampler_report, sampler_tasks, workloads
 from tpu_spec.cli import report_files
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
             except Exception as error:  # a peer of another version must not end the run
                 if name.startswith(sampler_tasks.OURS):
                     raise
-                tqdm.write(f"{name} is left out of {task.case}: {probe.describe(error)}", file=sys.stderr)
+                tqdm.write(f"{name} is left out of {task.case}: {trials.describe(error)}", file=sys.stderr)
         timings.append(sampler_report.Timing(task.case, task.batch_size, times))
 
     kind = "real" if arguments.logits else "synthetic"

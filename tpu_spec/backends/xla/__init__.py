@@ -1,5 +1,6 @@
 """The back end in plain XLA, for any device. Each rule has a file, and `whole_rows` applies them in order."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ from jax import lax
 
 from tpu_spec.backends import chunks
 from tpu_spec.backends.batch import Batch, Drawn, answer_of
-from tpu_spec.backends.interface import Backend, Summaries
-from tpu_spec.backends.xla import adjust, summaries, whole_rows
+from tpu_spec.backends.interface import Backend
+from tpu_spec.backends.xla import adjust, whole_rows
 from tpu_spec.backends.xla.draw import draw
 from tpu_spec.call import Call, Options
 from tpu_spec.metadata.sampling_metadata import settings_of
@@ -19,20 +20,16 @@ from tpu_spec.results import Answer
 def _run(call: Call, options: Options) -> Answer:
     batch = Batch.of(call, options)
     if options.is_draft:
-        logits, params = whole_rows.prepare_drafts(batch, options)
-        return whole_rows.finish_drafts(batch, logits, draw(logits, params, options.vocab_size), options)
-    return answer_of(_draw_rows(batch, options), call)
+        return whole_rows.draw_drafts(batch, options)
+    return answer_of(draw_rows(batch, options), call)
 
 
-def _draw_rows(batch: Batch, options: Options) -> Drawn:
+def draw_rows(batch: Batch, options: Options) -> Drawn:
     vocab_size, multiple, nothing = options.vocab_size, batch.rows_per_request, batch.nothing_drawn()
     size = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, batch.meta, multiple)
 
-    def draw_chunk(start: Any, size: int) -> Drawn:
-        chunk = whole_rows.prepare(batch, start, size, options)
-        return whole_rows.finish(chunk, draw(chunk.logits, chunk.params, vocab_size), options)
-
     def with_every_rule() -> Drawn:
+        draw_chunk = functools.partial(whole_rows.draw_chunk, batch, options)
         return chunks.map_chunks(draw_chunk, nothing, batch.rows.is_wanted, size, multiple)
 
     def draw_as_they_are(start: Any, size: int) -> jax.Array:
@@ -72,6 +69,5 @@ BACKEND = Backend(
         | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
     ),
     run=_run,
-    draw_rows=_draw_rows,
-    summaries=Summaries(summaries.summarise, summaries.select),
+    draw_rows=draw_rows,
 )

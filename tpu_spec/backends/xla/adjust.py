@@ -35,42 +35,27 @@ def adjust_logits(
     meta: TPUSupportedSamplingMetadata,  # R rows
     grammar_bitmask: jax.Array | None,  # i32 or u32 [R, >=V / 32]
 ) -> jax.Array:  # f32[R, V]
+    settings, tables = settings_of(meta), tables_of(meta)
+
     def hold_back_stop_tokens(logits: jax.Array) -> jax.Array:
-        without_stops = ban_early_stops(logits, meta, 0)
+        stop_token_ids = stop_token_ids_of(meta)
+        num_entries = jnp.where(settings.min_tokens_left > 0, stop_token_ids.shape[1], 0)
+        without_stops = _edit(logits, num_entries, stop_token_ids, _banned)
         return jnp.where((without_stops > -jnp.inf).any(axis=1, keepdims=True), without_stops, logits)
 
-    logits = adjust_columns(logits, meta, grammar_bitmask, 0)
-    return _when(jnp.any(settings_of(meta).min_tokens_left), hold_back_stop_tokens, logits)
-
-
-def adjust_columns(
-    logits: jax.Array,  # f32[R, W]: the tokens from `first_id` on
-    meta: TPUSupportedSamplingMetadata,
-    grammar_bitmask: jax.Array | None,
-    first_id: jax.Array | int,
-) -> jax.Array:  # f32[R, W]
-    """Applies all but `min_tokens`, which needs the whole row to know whether it yields."""
-    settings, tables = settings_of(meta), tables_of(meta)
     logits = _when(
         jnp.any(settings.has_allowed_ids) | _restricts(grammar_bitmask),
-        lambda x: _apply_bitmasks(x, disallowed_words(meta, grammar_bitmask, first_id, x.shape[1])),
+        lambda x: _apply_bitmasks(x, disallowed_words(meta, grammar_bitmask, x.shape[1])),
         logits,
     )
     logits = _when(
         jnp.any(settings.num_bad_word_tokens),
-        lambda x: _edit(x, settings.num_bad_word_tokens, completing_bad_words(tables) - first_id, _banned),
+        lambda x: _edit(x, settings.num_bad_word_tokens, completing_bad_words(tables), _banned),
         logits,
     )
-    logits = _edit(logits, settings.num_biases, tables.bias_ids - first_id, _biased, tables.bias_values)
-    return _when(jnp.any(settings.has_penalties), lambda x: _penalise(x, settings, tables, first_id), logits)
-
-
-def ban_early_stops(
-    logits: jax.Array, meta: TPUSupportedSamplingMetadata, first_id: jax.Array | int
-) -> jax.Array:
-    stop_token_ids = stop_token_ids_of(meta)
-    num_entries = jnp.where(settings_of(meta).min_tokens_left > 0, stop_token_ids.shape[1], 0)
-    return _edit(logits, num_entries, stop_token_ids - first_id, _banned)
+    logits = _edit(logits, settings.num_biases, tables.bias_ids, _biased, tables.bias_values)
+    logits = _when(jnp.any(settings.has_penalties), lambda x: _penalise(x, settings, tables), logits)
+    return _when(jnp.any(settings.min_tokens_left), hold_back_stop_tokens, logits)
 
 
 def _when(is_used: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: jax.Array) -> jax.Array:
@@ -89,30 +74,25 @@ def _banned(logits: jax.Array) -> jax.Array:
 def disallowed_words(
     meta: TPUSupportedSamplingMetadata,
     grammar_bitmask: jax.Array | None,
-    first_id: jax.Array | int,
     width: int,
 ) -> jax.Array:  # i32[R, width / 32]
-    """Returns a bit for each token from `first_id` on that the grammar or `allowed_token_ids` leaves out."""
+    """Returns a bit for each token that the grammar or `allowed_token_ids` leaves out."""
     fill = -settings_of(meta).has_allowed_ids[:, None]
-    disallowed = _words_from(tables_of(meta).disallowed, first_id, width, fill)
+    disallowed = _words_for(tables_of(meta).disallowed, width, fill)
     if grammar_bitmask is None:
         return disallowed
-    return disallowed | ~_words_from(lax.bitcast_convert_type(grammar_bitmask, jnp.int32), first_id, width, 0)
+    return disallowed | ~_words_for(lax.bitcast_convert_type(grammar_bitmask, jnp.int32), width, 0)
 
 
 def _apply_bitmasks(logits: jax.Array, disallowed: jax.Array) -> jax.Array:
     return jnp.where(_unpack_bits(disallowed, logits.shape[1]), _banned(logits), logits)
 
 
-def _words_from(words: jax.Array, first_id: jax.Array | int, width: int, fill: jax.Array | int) -> jax.Array:
-    """Returns the bitmask of `width` tokens from `first_id` on. Past the end of `words` it holds `fill`."""
+def _words_for(words: jax.Array, width: int, fill: jax.Array | int) -> jax.Array:
+    """Returns the bitmask of `width` tokens. Past the end of `words` it holds `fill`."""
     count = bitmask_words(width)
-    if isinstance(first_id, int) and first_id == 0 and count <= words.shape[1]:
-        return words[:, :count]  # the general case takes a TPU's compiler seconds
-    padded = jnp.concatenate([words, jnp.broadcast_to(fill, (len(words), count + 1))], axis=1)
-    run = lax.dynamic_slice_in_dim(padded, first_id // 32, count + 1, axis=1)
-    shift = jnp.int32(first_id % 32)
-    return lax.shift_right_logical(run[:, :-1], shift) | (run[:, 1:] << 1 << (31 - shift))
+    missing = jnp.broadcast_to(fill, (len(words), max(count - words.shape[1], 0)))
+    return jnp.concatenate([words[:, :count], missing], axis=1)
 
 
 def _unpack_bits(words: jax.Array, vocab_size: int) -> jax.Array:  # i32[R, V / 32] -> bool[R, V]
@@ -165,9 +145,9 @@ def completing_bad_words(tables: Tables) -> jax.Array:  # i32[R, N]
     return jnp.where(is_last & (misses == earlier), tokens, -1)
 
 
-def _penalise(logits: jax.Array, settings: Settings, tables: Tables, first_id: jax.Array | int) -> jax.Array:
+def _penalise(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Array:
     repetition = settings.repetition_penalty[:, None]
-    prompt_words = _words_from(tables.in_prompt, first_id, logits.shape[1], 0)
+    prompt_words = _words_for(tables.in_prompt, logits.shape[1], 0)
 
     def repeated(logit: jax.Array) -> jax.Array:
         # A GPU's division is not exact, so a row without the penalty must not go through it.
@@ -179,5 +159,5 @@ def _penalise(logits: jax.Array, settings: Settings, tables: Tables, first_id: j
         return logit - settings.frequency_penalty[:, None] * count - settings.presence_penalty[:, None]
 
     logits = jnp.where(_unpack_bits(prompt_words, logits.shape[1]), repeated(logits), logits)
-    ids = tables.output_ids - first_id
+    ids = tables.output_ids
     return _edit(logits, settings.num_distinct_outputs, ids, generated, ids, tables.output_counts)

@@ -1,7 +1,5 @@
 """The chosen token's logprob and rank, and the most likely tokens, without sorting."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,14 +11,6 @@ from tpu_spec.results import Logprobs
 _BLOCK = 128
 
 
-class Top(NamedTuple):
-    """A row's best tokens, best first."""
-
-    logits: jax.Array  # f32[R, N]
-    ids: jax.Array  # i32[R, N]
-    total: jax.Array  # f32[R]: the whole row's sum of exp((logit - best) * scale)
-
-
 def compute_logprobs(
     logits: jax.Array,  # f32[R, V]
     params: DrawParams | None,  # None: the softmax of the logits as they are
@@ -30,45 +20,26 @@ def compute_logprobs(
 ) -> Logprobs:
     scale, ids = jnp.ones((len(logits), 1), jnp.float32), jnp.arange(logits.shape[1])
     if params is not None:
-        # A kernel may have rounded the nucleus's edge the other way, so its token always counts as kept.
+        # The draw may have rounded the nucleus's edge the other way, so its token always counts as kept.
         is_kept = (filters.kept_scores(logits, params) > -jnp.inf) | (ids == token_ids[:, None])
         logits = jnp.where(is_kept, logits, -jnp.inf)
         scale = jnp.where(params.scale > 0, params.scale, 1.0)[:, None]
     top_logits, top_ids = _top_tokens(logits, jnp.maximum(num_logprobs.max(), 1), width)
-    total = jnp.exp(_scores(logits, ids, top_logits, top_ids, scale)).sum(axis=1)
-    chosen = filters.value_at(logits, token_ids)
-    rank = (logits >= chosen[:, None]).sum(axis=1)
-    return logprobs_of(Top(top_logits, top_ids, total), scale, token_ids, chosen, rank, num_logprobs)
+    best, best_id = top_logits[:, :1], top_ids[:, :1]
 
+    def scores(logits: jax.Array, ids: jax.Array) -> jax.Array:
+        return jnp.where(ids == best_id, 0.0, jnp.where(best == jnp.inf, -jnp.inf, (logits - best) * scale))
 
-def logprobs_of(
-    top: Top,
-    scale: jax.Array,  # f32[R, 1]
-    token_ids: jax.Array,  # i32[R]
-    chosen: jax.Array,  # f32[R]: their logits
-    rank: jax.Array,  # i32[R]
-    num_logprobs: jax.Array,  # i32[R]
-) -> Logprobs:
-    def logprob(logits: jax.Array, ids: jax.Array) -> jax.Array:
-        return _scores(logits, ids, top.logits, top.ids, scale) - jnp.log(top.total)[:, None]
-
-    is_listed = (jnp.arange(top.ids.shape[1]) < num_logprobs[:, None]) & (top.logits > -jnp.inf)
+    log_total = jnp.log(jnp.exp(scores(logits, ids)).sum(axis=1, keepdims=True))
+    chosen = filters.value_at(logits, token_ids)[:, None]
+    is_listed = (jnp.arange(width) < num_logprobs[:, None]) & (top_logits > -jnp.inf)
     logprobs = Logprobs(
-        sampled=logprob(chosen[:, None], token_ids[:, None])[:, 0],
-        rank=rank,
-        top_token_ids=jnp.where(is_listed, top.ids, -1),
-        top_logprobs=jnp.where(is_listed, logprob(top.logits, top.ids), -jnp.inf),
+        sampled=(scores(chosen, token_ids[:, None]) - log_total)[:, 0],
+        rank=(logits >= chosen).sum(axis=1),
+        top_token_ids=jnp.where(is_listed, top_ids, -1),
+        top_logprobs=jnp.where(is_listed, scores(top_logits, top_ids) - log_total, -jnp.inf),
     )
     return logprobs.only_where((num_logprobs >= 0) & (token_ids >= 0))
-
-
-def _scores(
-    logits: jax.Array, ids: jax.Array, top_logits: jax.Array, top_ids: jax.Array, scale: jax.Array
-) -> jax.Array:
-    best = top_logits[:, :1]
-    return jnp.where(
-        ids == top_ids[:, :1], 0.0, jnp.where(best == jnp.inf, -jnp.inf, (logits - best) * scale)
-    )
 
 
 def _top_tokens(logits: jax.Array, count: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
