@@ -49,6 +49,14 @@ def keep_launch_barrier_off() -> None:
         os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {_LAUNCH_BARRIER}=false".strip()
 
 
+def chip_named(kind: str) -> Any:
+    """Returns an abstract mesh that tells kernels their chip, since JAX is kept off it and cannot look."""
+    from jax.sharding import AbstractDevice, AbstractMesh
+
+    num_cores = 2 if kind in ("TPU v4", "TPU v5", "TPU v5p") else 1
+    return AbstractMesh((), (), abstract_device=AbstractDevice(kind, num_cores, "tpu"))
+
+
 def leave_tpu_to_torch(device_type: str) -> None:
     """Keeps JAX on the CPU if torch runs this device on a TPU. A chip serves one runtime at a time."""
     is_torch_xla = device_type == "xla" and sys.modules["torch_xla"].runtime.device_type() == "TPU"

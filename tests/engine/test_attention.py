@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.bench import device_check
-from tpu_spec.models import PagedBatch
+from tpu_spec.models import PagedBatch, attention_probe
 from tpu_spec.models.attention import PagedAttention
+from tpu_spec.models.config import LlamaConfig
+from tpu_spec.models.dflash_attention import ContextAttention
+from tpu_spec.models.layers import attention_for
 from tpu_spec.models.tpu_attention import RaggedPagedAttention
+from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.runtime.config import EngineConfig
 
 TABLES = np.int32([[5, 0, 3], [1, 7, 8], [2, 6, 4]])
@@ -48,8 +51,11 @@ def interpreted_kernel(monkeypatch):
     )
     monkeypatch.setattr(kernel.pltpu, "store", masked_store)
     checks = {"uninitialized_memory": "nan", "out_of_bounds_reads": "raise", "detect_races": True}
-    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**checks)):
-        yield
+    pltpu.set_tpu_interpret_mode(
+        pltpu.InterpretParams(**checks)
+    )  # in every thread, for the trial has its own
+    yield
+    pltpu.set_tpu_interpret_mode(None)
     jax.clear_caches()
 
 
@@ -81,10 +87,24 @@ def test_the_kernel_agrees_with_xla_among_nans_and_without_races(
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("interpreted_kernel")
-def test_the_device_check_passes_the_kernel_and_finds_a_fault(monkeypatch):
-    assert device_check.attention_fault("float32") is None
-    monkeypatch.setattr("tpu_spec.models.tpu_attention._attend", lambda queries, *_: queries)
-    assert "differs" in device_check.attention_fault("float32")
+@pytest.mark.parametrize(
+    ("kind", "kernel", "part"),
+    [
+        (PagedAttention, RaggedPagedAttention, "tpu_attention._attend"),
+        (ContextAttention, TpuContextAttention, "tpu_dflash_attention.precision_for"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_replaced_by_xla(monkeypatch, kind, kernel, part):
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = LlamaConfig.from_dict({"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 1, **sizes})
+    monkeypatch.setattr(attention_probe, "_is_on_a_tpu", lambda: True)
+    monkeypatch.setattr(attention_probe, "on_tpu", attention_probe.on_tpu.__wrapped__)
+    choose = functools.partial(attention_for, config, jnp.float32, "tpu", None, kind=kind)
+    assert type(choose()) is kernel
+    # This gives the first kernel a wrong result, and makes the second raise.
+    monkeypatch.setattr(f"tpu_spec.models.{part}", lambda queries, *_: queries)
+    with pytest.warns(RuntimeWarning, match="attention kernel failed its trial.*It (differs|raised)"):
+        assert type(choose()) is kind
 
 
 @pytest.mark.parametrize(("dtype", "is_highest"), [(jnp.float32, True), (jnp.bfloat16, False)])

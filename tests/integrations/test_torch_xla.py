@@ -1,16 +1,20 @@
 """Real torch_xla, with PJRT_DEVICE=CPU: the calls join its graph and stop compiling after warm-up."""
 
+import dataclasses
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from scripts.tpu_estimate import mosaic
 from tests.sampler import harness
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
 from tpu_spec import sample, verify
-from tpu_spec.metadata.sampling_metadata import tables_of
+from tpu_spec.backends import choice, pallas, xla
+from tpu_spec.metadata.sampling_metadata import settings_of, tables_of
 from tpu_spec.runtime.compile_counter import record_compiles
 
 torch_xla = pytest.importorskip("torch_xla")
@@ -79,12 +83,52 @@ def test_100_changing_batches_compile_nothing_stay_on_the_device_and_match_jax()
     assert fallbacks() == []
 
 
-@pytest.mark.parametrize(("implementation", "platform"), [("reference", "CPU"), ("pallas", "TPU")])
-def test_a_back_end_that_cannot_join_the_graph_is_refused(implementation, platform, monkeypatch):
+def test_a_back_end_that_cannot_join_the_graph_is_refused():
     logits = torch.zeros(harness.ROWS, harness.VOCAB).to(torch_xla.device())
-    monkeypatch.setattr(torch_xla.runtime, "device_type", lambda: platform)
-    with pytest.raises(ValueError, match=f"implementation='{implementation}'"):
-        sample(logits, harness.metadata([]), [0] * harness.ROWS, implementation=implementation)
+    with pytest.raises(ValueError, match="implementation='reference'"):
+        sample(logits, harness.metadata([]), implementation="reference")
+
+
+@pytest.fixture
+def draw_on_a_tpu(monkeypatch):
+    """torch_xla reports a TPU, and its tensors stay on its CPU device. Gives the graph and the tokens."""
+    device = torch_xla.device()
+    monkeypatch.setattr(torch_xla.runtime, "device_type", lambda: "TPU")
+
+    def draw(vocab_size, **options):
+        logits = torch.arange(8.0 * vocab_size).reshape(8, -1).to(device).bfloat16() % 7
+        drawn = sample(logits, Metadata.from_params([], 8, vocab_size, device=device), **options).token_ids
+        return torch_xla._XLAC._get_xla_tensors_hlo([drawn]), drawn, logits.argmax(dim=1)
+
+    return draw
+
+
+def test_on_a_tpu_the_kernel_is_written_in_the_version_that_its_libtpu_reads(draw_on_a_tpu):
+    graph, *_ = draw_on_a_tpu(16, implementation="pallas")
+    (body,) = re.findall(r'"body": ?"([^"]+)"', graph.replace("\\", ""))
+    assert mosaic.parse(body)[1] == 7
+
+
+def test_a_kernel_that_torch_xla_cannot_compile_is_replaced_by_xla(draw_on_a_tpu):
+    """The failure is real: this device is a CPU, which has no compiler for the kernel."""
+    with pytest.warns(RuntimeWarning, match="pallas kernel .* failed its trial.*custom call"):
+        graph, drawn, best = draw_on_a_tpu(17)
+    assert "tpu_custom_call" not in graph
+    assert drawn.tolist() == best.tolist()
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_kernel_is_used_if_it_draws_right_through_torch_xla(draw_on_a_tpu, monkeypatch, recwarn, error):
+    def kernel(call, options):
+        answer = xla.BACKEND.run(call, options)
+        # The probe has no padding rows, so this shows the kernel in the result without failing it.
+        token_ids = answer.output.token_ids + error + 100 * (1 - settings_of(call.meta).is_request)
+        return answer._replace(output=answer.output._replace(token_ids=token_ids))
+
+    monkeypatch.setitem(choice.BACKENDS["pallas"], "tpu", dataclasses.replace(pallas.COMPILED, run=kernel))
+    _, drawn, best = draw_on_a_tpu(18 + error)
+    assert (drawn - best).tolist() == [0 if error else 100] * 8
+    assert sum("It drew" in str(warning.message) for warning in recwarn) == error
 
 
 # JAX's own start-up for a TPU VM runs, and torch_xla reports a TPU. The tensors stay on its CPU device.

@@ -15,20 +15,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_spec.api import sample, verify
 from tpu_spec.backends import reference
-from tpu_spec.backends.probe import describe
+from tpu_spec.backends.trials import describe, fault_of
 from tpu_spec.bench import workloads
 from tpu_spec.call import METHODS, Call, Options
 from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.models import attention_probe
 from tpu_spec.models.attention import PagedAttention
-from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.tpu_attention import RaggedPagedAttention
+from tpu_spec.models.dflash_attention import ContextAttention
 
 _NUM_POSITIONS, _NUM_DRAFTS = 4, 3
 _MOST_TIMED_CALLS, _SECONDS_PER_CASE = 50, 0.25
 # A v4's and a v5e's `log` is off by up to 5e-4 of its value.
 _LOGPROB_TOLERANCE = 1e-3
-_ATTENTION_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 class Trial(NamedTuple):
@@ -100,31 +99,19 @@ def is_sound(outcomes: list[Outcome]) -> bool:
     return not any(o.error for o in outcomes) and sum(o.num_different for o in outcomes) <= allowed
 
 
-def attention_fault(dtype: str) -> str | None:
-    """Compares the engine's TPU attention kernel with plain XLA, over a prefill and a step with drafts."""
-    sizes: dict[str, Any] = {"num_kv_heads": 2, "head_dim": 64, "dtype": jnp.dtype(dtype)}
-    tables = jnp.asarray(np.random.default_rng(0).permutation(9).reshape(3, 3), jnp.int32)
-
-    def attend(attention: PagedAttention) -> np.ndarray:
-        cache = jax.tree.map(jnp.zeros_like, attention.cache_shape(9, 16))
-        rng, starts, outputs = np.random.default_rng(0), np.zeros(3, np.int32), []
-        for counts in np.array([[24, 3, 17], [4, 0, 1]], np.int32):
-            batch = PagedBatch.of(jnp.asarray(starts), jnp.asarray(counts), tables, width=24, block_size=16)
-            inputs = [jnp.asarray(rng.normal(size=(3, 24, 2, *x, 64)), dtype) for x in ([2], [], [])]
-            mixed, cache = jax.jit(functools.partial(attention, window=None))(*inputs, cache, batch)
-            outputs.append(np.asarray(mixed, np.float32)[np.arange(24) < counts[:, None]])
-            starts = starts + counts
-        return np.concatenate(outputs)
-
-    try:
-        gap = np.abs(attend(RaggedPagedAttention(**sizes)) - attend(PagedAttention(**sizes))).max()
-    except Exception as error:  # the compilers raise many kinds
-        return describe(error)
-    return None if gap <= _ATTENTION_TOLERANCE[dtype] else f"It differs from XLA's by {gap:.2g}."
+def attention_faults() -> dict[str, str | None]:
+    """Compares the two TPU attention kernels with plain XLA."""
+    faults = {}
+    for name, kind in (("attention", PagedAttention), ("block drafter's attention", ContextAttention)):
+        for dtype in ("bfloat16", "float32"):
+            xla = kind(num_kv_heads=2, head_dim=64, dtype=jnp.dtype(dtype))
+            faults[f"{dtype} {name}"] = fault_of(functools.partial(attention_probe.fault, xla, 3, None, 7))
+    return faults
 
 
 def _every_parameter(logits: np.ndarray) -> TPUSupportedSamplingMetadata:
-    case = dataclasses.replace(workloads.CASES["mixed"], has_extras=True, has_bad_words=True)
+    case = dataclasses.replace(workloads.CASES["mixed"], num_outputs=128, has_bias=True, has_bad_words=True)
+    case = case.with_fields(logprobs=5)
     requests, rng = case.requests(logits), np.random.default_rng(0)
     for row in range(0, len(logits), 2):
         num_outputs, best = len(requests["output_token_ids"][row]), logits[row].astype(np.float32).argmax()

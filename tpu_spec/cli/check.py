@@ -55,9 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     runs: dict[str, tuple[str, Any]] = {name: (name, None) for name in names}
     if len(devices) > 1:
         mesh = jax_timing.mesh_of(len(devices))
-        runs[f"{len(devices)} chips"] = ("xla", mesh)  # the default for a split vocabulary
-        if "pallas" in names:
-            runs[f"{len(devices)} x pallas"] = ("pallas", mesh)
+        runs[f"{len(devices)} x {names[0]}"] = (names[0], mesh)
 
     print(f"\n{vocab_size} synthetic bfloat16 logits a row. A time includes making them, and dispatch.\n")
     print("Each new shape waits for the compiler.", file=sys.stderr)
@@ -73,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
             cells = ("error", "") if outcome.error else (equal, f"{outcome.microseconds:,.0f}")
             print(_row(trial.name, str(len(trial.call.logits)), label, *cells), flush=True)
     if kernel == "pallas":
-        for dtype in ("bfloat16", "float32"):
-            outcomes[f"{dtype} attention"] = [device_check.Outcome(error=device_check.attention_fault(dtype))]
+        for name, fault in device_check.attention_faults().items():
+            outcomes[name] = [device_check.Outcome(error=fault)]
 
     print()
     for label, results in outcomes.items():

@@ -7,19 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractMesh
 
 from tpu_spec import torch_devices
 from tpu_spec.integrations.torch_shapes import ShapedCall
 
-# For TorchTPU's name of a chip: JAX's, and how many cores one device has.
-_CHIPS = {
-    "TPU v4": ("TPU v4", 2),
-    "TPU v5e": ("TPU v5 lite", 1),
-    "TPU v5p": ("TPU v5", 2),
-    "TPU v6e": ("TPU v6 lite", 1),
-    "TPU v7": ("TPU7x", 1),
-}
+# JAX's name of a chip, where TorchTPU has another.
+_KINDS = {"TPU v5e": "TPU v5 lite", "TPU v5p": "TPU v5", "TPU v6e": "TPU v6 lite", "TPU v7": "TPU7x"}
 _operator_numbers = itertools.count()
 
 
@@ -27,7 +21,6 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if (implementation := arguments.get("implementation")) in ("reference", "triton"):
         raise ValueError(f"{implementation=} cannot run on TorchTPU. Use None, 'pallas' or 'xla'.")
     shaped, inputs = ShapedCall.of(function, arguments)
-    # JAX is kept off the chip, so it must be told which one a kernel is for.
     with jax.sharding.use_abstract_mesh(_chip()):
         operator, result_structure = _operator(shaped)
         return result_structure.unflatten(operator(inputs))
@@ -36,8 +29,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 @functools.cache
 def _chip() -> AbstractMesh:
     name = importlib.import_module("torch.tpu").get_device_name()
-    kind, num_cores = _CHIPS.get(name, (name, 1))
-    return AbstractMesh((), (), abstract_device=AbstractDevice(kind, num_cores, "tpu"))
+    return torch_devices.chip_named(_KINDS.get(name, name))
 
 
 @functools.cache  # torch keeps every operator that is registered

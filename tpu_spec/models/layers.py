@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.models import parallel
+from tpu_spec.models import attention_probe, parallel
 from tpu_spec.models.attention import PagedAttention, precision_for
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.rope import rotate
-from tpu_spec.models.tpu_attention import RaggedPagedAttention
 
 # A CPU pays for every key that it reads past a sequence's end, and a GPU for every trip of a loop.
 _KEYS_PER_STEP = {"cpu": 64, "gpu": 2048, "tpu": 512}
@@ -56,16 +55,26 @@ def indexed_dtype(dtype: Any, platform: str) -> Any:
 
 
 def attention_for(
-    config: LlamaConfig, dtype: Any, platform: str, mesh: jax.sharding.Mesh | None
-) -> PagedAttention:
-    kind = RaggedPagedAttention if platform == "tpu" else PagedAttention
-    return kind(
-        num_kv_heads=parallel.split_heads(config, mesh)[1].width // config.head_dim,
+    config: LlamaConfig,
+    dtype: Any,
+    platform: str,
+    mesh: jax.sharding.Mesh | None,
+    *,
+    kind: type[PagedAttention] = PagedAttention,
+    width: int = 4,  # a request's queries in a usual step
+) -> Any:
+    """Returns a `kind` of this model's sizes: on a TPU its kernel, if that passes a trial."""
+    queries, keys = parallel.split_heads(config, mesh)
+    xla = kind(
+        num_kv_heads=keys.width // config.head_dim,
         head_dim=config.head_dim,
         dtype=indexed_dtype(dtype, platform),
         keys_per_step=_KEYS_PER_STEP[platform],
         mesh=mesh,
     )
+    if platform != "tpu":
+        return xla
+    return attention_probe.on_tpu(xla, queries.width // keys.width, frozenset(config.windows), width)
 
 
 def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:

@@ -1,6 +1,5 @@
 """DFlash and DSpark: one pass over a block of mask tokens gives every draft's logits."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -16,7 +15,6 @@ from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.dflash_checkpoint import read_dflash
 from tpu_spec.models.dflash_config import is_dflash
 from tpu_spec.models.layers import Linear, attention_for
-from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
@@ -46,9 +44,14 @@ class DFlashSpeculator(Proposer):
         self.params, self.method = weights, "dflash" if weights.markov_in is None else "dspark"
         self.aux_layers, self.max_speculative_tokens = config.aux_layers, config.max_drafts
         self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
-        sizes = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
-        kind = TpuContextAttention if platform == "tpu" else ContextAttention
-        self._attention = kind(**{x.name: getattr(sizes, x.name) for x in dataclasses.fields(sizes)})
+        self._attention: ContextAttention = attention_for(
+            config.block,
+            weights.fc.weight.dtype,
+            platform,
+            mesh,
+            kind=ContextAttention,
+            width=config.num_slots,
+        )
 
     @classmethod
     def from_pretrained(

@@ -1,0 +1,82 @@
+"""Tries the two TPU attention kernels against plain XLA, at a model's own head sizes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_spec.backends import trials
+from tpu_spec.models.attention import PagedAttention
+from tpu_spec.models.dflash_attention import ContextAttention
+from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.tpu_attention import RaggedPagedAttention
+from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
+
+_BLOCK_SIZE, _NUM_BLOCKS, _WINDOW = 16, 9, 10
+# The tokens of three requests: a prefill, then a step with drafts in which one request is idle.
+_STEPS = np.array([[24, 3, 17], [4, 0, 1]], np.int32)
+
+
+@functools.cache
+def on_tpu(
+    xla: PagedAttention, heads_per_kv_head: int, windows: frozenset[int | None], width: int
+) -> PagedAttention:
+    """Returns the TPU kernel with the sizes of `xla`, or if that fails its trial, `xla` itself."""
+    if not _is_on_a_tpu():  # a machine that only compiles for one takes the kernel as it is
+        return _kernel_like(xla)
+
+    def find_fault() -> str | None:
+        # A short window stands for any, so that the trial's few tokens reach past it.
+        kinds = {window and _WINDOW for window in windows}
+        return next(filter(None, (fault(xla, heads_per_kv_head, window, width) for window in kinds)), None)
+
+    name = (
+        "A block drafter's attention kernel" if isinstance(xla, ContextAttention) else "The attention kernel"
+    )
+    return _kernel_like(xla) if trials.passes(name, find_fault, xla.mesh) else xla
+
+
+def _is_on_a_tpu() -> bool:
+    return jax.default_backend() == "tpu"
+
+
+def fault(xla: PagedAttention, heads_per_kv_head: int, window: int | None, width: int) -> str | None:
+    """Compares the kernel with `xla`, in a step of `width` queries for each request."""
+    on_one_chip = dataclasses.replace(xla, mesh=None)
+    ours, theirs = (
+        _outputs(x, heads_per_kv_head, window, width) for x in (_kernel_like(on_one_chip), on_one_chip)
+    )
+    gap, tolerance = np.abs(ours - theirs).max(), 1e-3 if xla.dtype == jnp.float32 else 5e-2
+    return None if gap <= tolerance else f"It differs from XLA's by {gap:.2g}."
+
+
+def _kernel_like(xla: PagedAttention) -> PagedAttention:
+    kind = TpuContextAttention if isinstance(xla, ContextAttention) else RaggedPagedAttention
+    return kind(**{field.name: getattr(xla, field.name) for field in dataclasses.fields(xla)})
+
+
+def _outputs(attention: PagedAttention, heads_per_kv_head: int, window: int | None, width: int) -> np.ndarray:
+    rng, starts, outputs = np.random.default_rng(0), np.zeros(3, np.int32), []
+    tables = jnp.asarray(rng.permutation(_NUM_BLOCKS).reshape(3, -1), jnp.int32)
+    cache = jax.tree.map(jnp.zeros_like, attention.cache_shape(_NUM_BLOCKS, _BLOCK_SIZE))
+    attend = jax.jit(functools.partial(attention, window=window))
+    for counts, step_width in zip(_STEPS, (int(_STEPS.max()), width), strict=True):
+        counts = np.minimum(counts, step_width)
+        batch = PagedBatch.of(
+            jnp.asarray(starts), jnp.asarray(counts), tables, width=step_width, block_size=_BLOCK_SIZE
+        )
+        leading = (3, step_width, attention.num_kv_heads)
+        inputs: list[Any] = [
+            jnp.asarray(rng.normal(size=(*leading, *group, attention.head_dim)), attention.dtype)
+            for group in ([heads_per_kv_head], [], [])
+        ]
+        if isinstance(attention, ContextAttention) and not starts.any():  # its context is only written
+            cache = attention.write(cache, inputs[1], inputs[2], batch.slot_mapping)
+        else:
+            mixed, cache = attend(*inputs, cache, batch)
+            outputs.append(np.asarray(mixed, np.float32)[np.arange(step_width) < counts[:, None]])
+        starts = starts + counts
+    return np.concatenate(outputs)
