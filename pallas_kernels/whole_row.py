@@ -44,8 +44,12 @@ def draw(
     num_bits: int | jax.Array,  # how many leading bits of a logit can be set
 ) -> tuple[jax.Array, KeptSet]:
     """Returns each row's id or minus its status, and its kept set if needed. `scratch` has the maxima."""
-    lane_best = jnp.max(scratch.maxima[...], axis=0)
-    best, has_nan = block.row_max(lane_best), block.row_has(jnp.isnan(lane_best))
+    maxima = scratch.maxima[...]
+    lane_best, has_nan = (
+        jnp.max(maxima, axis=0),
+        block.row_has(jnp.isnan(maxima)),
+    )  # a CPU's max may drop a NaN
+    best = block.row_max(lane_best)
     is_random = (params.scale > 0) & (jnp.abs(best) < jnp.inf) & ~has_nan
 
     def first_best() -> jax.Array:
