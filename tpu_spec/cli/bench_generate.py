@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from tpu_spec.cli import flags, report_files
 from tpu_spec.cli.prompt_file import read_prompts
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models import checkpoint
-from tpu_spec.runtime import compile_cache, devices
+from tpu_spec.runtime import devices
 
 _PROMPTS = (
     "Explain why the sky is blue.",
@@ -74,7 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
     options = flags.engine_options(argparse.Namespace(**vars(arguments) | compared))
     _check_before_the_long_run(arguments, drafts)
     flags.join_hosts(arguments)
-    warnings.simplefilter("ignore", compile_cache.StaleCacheWarning)  # each setting has programs of its own
     measurements = list(
         generation.measure(
             arguments.model,

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +56,6 @@ def run(arguments: argparse.Namespace) -> int:
         return 0 if _check_deployment(arguments, options) else 1
 
     flags.join_hosts(arguments)
-    warnings.simplefilter("ignore", compile_cache.StaleCacheWarning)  # adding to the cache is the purpose
     if arguments.model:
         _compile_engines(arguments.model, options)
     else:

@@ -57,7 +57,7 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
     _refuse_quantized(folder)
     if with_weights and not is_local:
         for file in _WEIGHT_FILES:
-            if _weight_files(folder := _download(name, [*_SMALL_FILES, file.replace(".", "*.") + "*"])):
+            if weight_files(folder := _download(name, [*_SMALL_FILES, file.replace(".", "*.") + "*"])):
                 break
     return folder
 
@@ -115,7 +115,7 @@ class Tensors:
     """A checkpoint's tensors, read one at a time and checked against the expected shape."""
 
     def __init__(self, folder: Path) -> None:
-        if not (paths := _weight_files(folder)):
+        if not (paths := weight_files(folder)):
             raise ValueError(f"{folder} has neither {' nor '.join(_WEIGHT_FILES)}.")
         self._source = f"The checkpoint in {folder}"
         self._files: dict[str, Any] = {}
@@ -179,10 +179,10 @@ class Outline(Tensors):
 
 
 def has_weights(folder: Path) -> bool:
-    return bool(paths := _weight_files(folder)) and all(map(os.path.isfile, paths))
+    return bool(paths := weight_files(folder)) and all(map(os.path.isfile, paths))
 
 
-def _weight_files(folder: Path) -> dict[Path, set[str]]:
+def weight_files(folder: Path) -> dict[Path, set[str]]:
     """Returns the files, each with the tensors that an index lists for it."""
     for name in _WEIGHT_FILES:
         if (folder / name).is_file():

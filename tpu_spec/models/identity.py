@@ -28,7 +28,7 @@ def checkpoint_digest(model: str | os.PathLike[str]) -> str:
     templates = [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]
     tensors = [
         entry
-        for path in checkpoint._weight_files(folder)
+        for path in checkpoint.weight_files(folder)
         for entry in (_zip_checksums if path.suffix == ".bin" else _tensor_samples)(path)
     ]
     contents = [

@@ -24,10 +24,6 @@ def default_folder() -> str:
     return jax.config.values["jax_compilation_cache_dir"] or os.path.expanduser(f"{home}/tpu-spec")
 
 
-class StaleCacheWarning(UserWarning):
-    pass
-
-
 @contextlib.contextmanager
 def using(folder: str | os.PathLike[str] | None) -> Iterator[None]:
     """For None, the folder is the one that JAX has been given, if any."""

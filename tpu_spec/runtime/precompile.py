@@ -19,7 +19,8 @@ def compile_each(
 ) -> list[CompiledProgram]:
     """`compile_one` returns an object with `memory_analysis`."""
     programs = []
-    with tqdm.tqdm(names, "Compiling", unit="program", leave=False, disable=not progress) as bar:
+    is_hidden = None if progress else True  # None shows it only on a terminal
+    with tqdm.tqdm(names, "Compiling", unit="program", leave=False, disable=is_hidden) as bar:
         for name in bar:
             bar.set_postfix_str(name)
             started = time.perf_counter()
