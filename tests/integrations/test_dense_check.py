@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tpu_spec import Engine, SamplingParams, recompile_guard
 from tpu_spec.models import agreement, dense_cache_model
 from tpu_spec.models.dense_check import checked
+from tpu_spec.proposers import NgramProposer
 
 pytestmark = pytest.mark.slow
 VOCAB, WIDTH = 64, 32
@@ -67,6 +69,50 @@ def test_a_model_with_no_form_that_agrees_is_refused(token_by_token):
     model, _ = small_model(fault="from_the_end", token_by_token=token_by_token)
     with pytest.raises(ValueError, match=r"dense_cache_model cannot be served.* at position \d+ differ"):
         runs_token_by_token(model)
+
+
+def assert_serves_the_plain_logprobs(model, plain_logits, prompt_length, atol=1e-3, **options):
+    engine = Engine(model, max_num_seqs=1, max_model_len=prompt_length + 16, **options)
+    engine.precompile()
+    prompt = np.random.default_rng(0).integers(VOCAB, size=prompt_length).tolist()
+    with recompile_guard():
+        (output,) = engine.generate([prompt], SamplingParams(seed=0, allowed_token_ids=[7, 8], logprobs=0))
+    logits = plain_logits(np.array(prompt + output.token_ids))[prompt_length - 1 : -1].astype(np.float32)
+    expected = jax.nn.log_softmax(logits)[np.arange(16), np.array(output.token_ids)]
+    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=atol)
+    assert (sum(output.drafted_by_position) > 0) == ("proposer" in options)
+
+
+def test_the_engine_serves_the_form_that_agrees_and_then_compiles_nothing():
+    model, plain_logits = small_model(fault="from_zero")
+    assert_serves_the_plain_logprobs(model, plain_logits, 20, proposer=NgramProposer(), prefill_chunk_size=8)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize(
+    ("window", "prompt_length", "options"), [(512, 600, {}), (6, 20, {"proposer": NgramProposer()})]
+)
+def test_tunixs_gemma_3_gives_the_logprobs_of_its_full_forward(window, prompt_length, options, dtype, atol):
+    gemma = pytest.importorskip("tunix.models.gemma3.model")
+    nnx, sampler = pytest.importorskip("flax.nnx"), pytest.importorskip("tunix.generate.sampler")
+    sizes = {"num_embed": VOCAB, "embed_dim": WIDTH, "hidden_dim": 48, "num_heads": 4, "num_kv_heads": 2}
+    config = gemma.ModelConfig(
+        num_layers=2, head_dim=8, sliding_window_size=window, param_dtype=jnp.dtype(dtype), **sizes
+    )
+    graph, params = nnx.split(gemma.Gemma3(config, rngs=nnx.Rngs(0)))
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.2, x.shape), x.dtype), params)
+
+    def forward(params, *inputs):
+        return nnx.merge(graph, params)(*inputs)
+
+    def init_cache(batch_size, length):
+        return sampler._init_cache(2, length, batch_size, 2, 8, jnp.dtype(dtype))
+
+    model = dense_cache_model(params, forward, init_cache, vocab_size=VOCAB, context_length=32_768)
+    plain_logits = jax.jit(lambda text: forward(params, text[None], *plain_inputs(len(text)))[0][0])
+    assert_serves_the_plain_logprobs(model, plain_logits, prompt_length, atol, **options)
+    assert not runs_token_by_token(model, max_model_len=window)
 
 
 def test_a_flip_on_some_texts_is_no_fault_and_a_nan_proves_nothing():

@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models.caller_mesh import with_auto_axes
+from tpu_spec.models.dense_check import checked
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
 from tpu_spec.models.tokenizer import Tokenizer
@@ -57,6 +58,12 @@ class Engine:
     ) -> None:
         given_params, model = model.params, with_auto_axes(model)
         config = EngineConfig(**options).for_context(model.context_length)
+        draft_widths = FusedStep(model, proposer, config).draft_widths
+        widths = [*config.prefill_widths.values(), *(k + 1 for k in draft_widths)]
+        with compile_cache.using(config.cache_dir), usual_numerics():
+            model = checked(
+                model, max_model_len=config.max_model_len, block_size=config.block_size, widths=widths
+            )
         self.tokenizer = tokenizer
         # A model can never write an end token that lies outside its vocabulary.
         self.eos_token_ids = tuple(token for token in eos_token_ids if 0 <= token < model.vocab_size)
