@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.jax_settings import in_32_bits
+from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.metadata.layout import NO_LIMIT, Tables, unpack_settings, with_settings
 
 _History = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # ids, counts, how many, recent

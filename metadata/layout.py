@@ -17,8 +17,6 @@ WORD_PLACE_SHIFT = 23
 MAX_VOCAB_SIZE = 1 << WORD_PLACE_SHIFT
 # Bitmasks are this wide when the vocabulary's size is not known.
 ASSUMED_VOCAB_SIZE = 1 << 18
-# The bound on a call's temporaries, unless it states its own.
-DEFAULT_CHUNK_BYTES = 192 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

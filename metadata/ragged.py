@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.jax_settings import in_32_bits
+from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import as_integers
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.noise import LANES
+from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import Tiles
 from tpu_spec.pallas_kernels.logits import columns_of

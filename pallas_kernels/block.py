@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.noise import LANES
+from tpu_spec.core.noise import LANES
 
 ROWS = 8
 TILE = (ROWS, LANES)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.float_order import largest_float
+from tpu_spec.core.float_order import largest_float
+from tpu_spec.core.noise import SPAN
 from tpu_spec.metadata.params import FLOAT32_TINY
-from tpu_spec.noise import SPAN
 from tpu_spec.pallas_kernels import block, one_row
 from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, ones_where, row_count, row_sum
 from tpu_spec.pallas_kernels.candidates import Candidates, mass

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.noise import LANES
+from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block, masks
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, fold_entries
 from tpu_spec.pallas_kernels.block import Tiles, filled

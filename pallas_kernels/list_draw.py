@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_spec import noise
-from tpu_spec.float_order import largest_float
+from tpu_spec.core import noise
+from tpu_spec.core.float_order import largest_float
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.pallas_kernels import block, kept_set
 from tpu_spec.pallas_kernels.block import Token, filled, ones_where, row_count

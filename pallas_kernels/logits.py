@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.noise import LANES, SPAN
+from tpu_spec.core.noise import LANES, SPAN
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import ROWS, Tiles, Token
 from tpu_spec.pallas_kernels.candidates import mass

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.noise import LANES, SPAN
+from tpu_spec.core.noise import LANES, SPAN
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.logits import RUN_TILES, RUNS_PER_SPAN, Logits, columns_of, span_of
 

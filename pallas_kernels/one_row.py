@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.noise import LANES
+from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import ROWS, TILE, Tiles
 from tpu_spec.pallas_kernels.logits import RUN, Logits, columns_of

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from tpu_spec import noise
+from tpu_spec.core import noise
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.pallas_kernels import block, whole_row
 from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, row_sum

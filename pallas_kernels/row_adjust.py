@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tpu_spec.noise import LANES
+from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block, masks
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, fold_entries, num_tiles
 from tpu_spec.pallas_kernels.logits import Logits, columns_of

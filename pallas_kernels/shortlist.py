@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.core.noise import LANES
 from tpu_spec.metadata.params import FLOAT32_TINY
-from tpu_spec.noise import LANES
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import TILE, Token, row_has
 from tpu_spec.pallas_kernels.logits import RUN_TILES

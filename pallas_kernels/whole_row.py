@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec import noise
-from tpu_spec.float_order import largest_float, next_float
+from tpu_spec.core import noise
+from tpu_spec.core.float_order import largest_float, next_float
+from tpu_spec.core.noise import SPAN
 from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.noise import SPAN
 from tpu_spec.pallas_kernels import block, kept_set, one_row
 from tpu_spec.pallas_kernels.block import NO_ID, Tiles, Token, filled, ones_where
 from tpu_spec.pallas_kernels.candidates import Candidates

@@ -12,13 +12,13 @@ import pytest
 
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.cli import main
+from tpu_spec.compilation.precompile import CompiledProgram
+from tpu_spec.core.results import Logprobs, SampleOutput, VerifyOutput
 from tpu_spec.metadata.ragged import GatheredDrafts
-from tpu_spec.models.tokenizer import Tokenizer
-from tpu_spec.results import Logprobs, SampleOutput, VerifyOutput
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate, TokenLogprobs
-from tpu_spec.runtime.precompile import CompiledProgram
 from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.text.tokenizer import Tokenizer
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 MODULES = ["tpu_spec", "tpu_spec.models", "tpu_spec.proposers", "tpu_spec.integrations.llguidance"]

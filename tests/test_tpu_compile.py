@@ -16,13 +16,13 @@ from tests.engine import tiny
 from tests.sampler.test_memory import BUDGET, bytes_beyond_inputs
 from tpu_spec import Capacities, sample
 from tpu_spec.cli.main import main
+from tpu_spec.compilation import topology
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.models.weights import WeightReader, read_llama
 from tpu_spec.proposers import DraftModelProposer, NgramProposer
-from tpu_spec.runtime import topology
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from tpu_spec.torch_devices import keep_launch_barrier_off as _keep_launch_barrier_off
 
 if TYPE_CHECKING:
-    from tpu_spec.integrations.public_calls import gather_drafts, processed_logits, sample, verify
+    from tpu_spec.compilation.compile_counter import recompile_guard
     from tpu_spec.metadata.draw_params import Status
     from tpu_spec.metadata.layout import Capacities
     from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS
     from tpu_spec.metadata.params import SamplingParams
     from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
     from tpu_spec.proposers import EagleSpeculator
-    from tpu_spec.runtime.compile_counter import recompile_guard
     from tpu_spec.runtime.engine import Engine
+    from tpu_spec.torch.public_calls import gather_drafts, processed_logits, sample, verify
 
 __all__ = [
     "DEFAULT_SAMPLING_PARAMS",
@@ -42,8 +42,8 @@ _MODULES = {
     "SamplingParams": "metadata.params",
     "Status": "metadata.draw_params",
     "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
-    "recompile_guard": "runtime.compile_counter",
-} | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "integrations.public_calls")
+    "recompile_guard": "compilation.compile_counter",
+} | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "torch.public_calls")
 
 
 _keep_launch_barrier_off()  # before anything imports JAX

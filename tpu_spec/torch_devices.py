@@ -18,11 +18,11 @@ from typing import Any
 
 # By name, because each needs packages that the others do not.
 _MODULES = {
-    "cpu": "tpu_spec.integrations.torch_cpu",
-    "cuda": "tpu_spec.integrations.torch_cuda",
-    "jax": "tpu_spec.integrations.torch_jax",
-    "tpu": "tpu_spec.integrations.torch_tpu",
-    "xla": "tpu_spec.integrations.torch_xla",
+    "cpu": "tpu_spec.torch.cpu",
+    "cuda": "tpu_spec.torch.cuda",
+    "jax": "tpu_spec.torch.torchax",
+    "tpu": "tpu_spec.torch.tpu",
+    "xla": "tpu_spec.torch.xla",
 }
 _imported = functools.cache(importlib.import_module)  # an import takes microseconds of a call on a GPU
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
-from tpu_spec.backends.batch import Batch
-from tpu_spec.backends.xla.draw import draw
-from tpu_spec.call import Call, Options
+from tpu_spec.core.call import Call, Options
+from tpu_spec.sampler.backends.batch import Batch
+from tpu_spec.sampler.backends.xla.draw import draw
 
 CALLS = 10
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from scripts.tpu_estimate.programs import CALLS, Program
-from tpu_spec.runtime import topology
+from tpu_spec.compilation import topology
 
 TOPOLOGIES = {
     "v4": "v4:2x2x1",

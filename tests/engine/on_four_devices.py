@@ -15,8 +15,8 @@ from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
 from tests.tpu_lowering import lowered_for_tpu
 from tpu_spec import EagleSpeculator, Engine, SamplingParams
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.models.checkpoint import Tensors
-from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep

@@ -8,9 +8,9 @@ import pytest
 from tests.engine.test_engine import assert_same_outputs, engine_for, mixed_requests
 from tests.engine.twins import twin_of
 from tpu_spec import SamplingParams
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.runtime import scheduler
 from tpu_spec.runtime.auto_k import AutoK, Choice
-from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.config import EngineConfig
 
 WIDTHS = (0, 1, 3, 7)

@@ -8,7 +8,7 @@ import pytest
 from tests.engine import tiny
 from tests.engine.twins import twin_of
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 
 pytestmark = pytest.mark.slow
 

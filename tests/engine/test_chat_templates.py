@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.engine import tiny_tokenizers
-from tpu_spec.models.tokenizer import Tokenizer
+from tpu_spec.text.tokenizer import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "météo", "description": "<b> & 'c'", "parameters": {}}}]
 CALL = {"type": "function", "function": {"name": "météo", "arguments": {"z": 1, "a": [None, True]}}}

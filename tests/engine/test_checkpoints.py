@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 from tests.engine import fuzzing, tiny
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.head_checkpoint import HeadTarget, read_eagle
 from tpu_spec.models.settings import with_overrides
-from tpu_spec.models.tokenizer import Tokenizer, read_eos_token_ids
 from tpu_spec.models.weights import WeightReader, read_llama
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget, read_eagle
 from tpu_spec.runtime.loading import load_pretrained
+from tpu_spec.text.tokenizer import Tokenizer, read_eos_token_ids
 
 TENSORS = tiny.model_tensors(tiny.CONFIG, 0)
 TIED = LlamaConfig.from_dict(tiny.CONFIG | {"tie_word_embeddings": True})

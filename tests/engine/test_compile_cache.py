@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.engine.test_precompile import count_misses
-from tpu_spec.runtime import compile_cache
+from tpu_spec.compilation import compile_cache
 
 
 def misses_of_a_start(folder, factor=2):

@@ -13,9 +13,9 @@ from tests.engine.plain_dflash import DRAFTERS, SLIDING, speculators, z_lab
 from tests.engine.test_drafts import PROMPT, propose_once
 from tpu_spec import EagleSpeculator, Engine
 from tpu_spec.models.dflash_attention import ContextAttention
-from tpu_spec.models.dflash_config import read_dflash_config
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.proposers import DFlashSpeculator
+from tpu_spec.proposers.block.config import read_dflash_config
 from tpu_spec.runtime.loading import load_pretrained
 
 TARGET = {

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from tests.engine import plain_dflash, tiny
 from tests.engine.test_drafts import mtp_model
 from tpu_spec import EagleSpeculator, Engine
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.runtime.loading import load_pretrained
 
 

@@ -13,8 +13,8 @@ from tests.engine.test_engine import assert_same_outputs, mixed_requests, steps_
 from tests.engine.test_suffix import plain_match
 from tests.engine.tiny import VOCAB
 from tpu_spec import Engine, SamplingParams
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.proposers import Proposer
-from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.loading import load_pretrained
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.engine import tiny
 from tests.sampler.harness import random_request
 from tpu_spec import Capacities, Engine, SamplingParams
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 
 LIMIT = 64
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

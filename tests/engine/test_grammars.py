@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine import tiny
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.models.tokenizer import Tokenizer
+from tpu_spec.text.tokenizer import Tokenizer
 
 JsonSchemaGrammar = pytest.importorskip("tpu_spec.integrations.llguidance").JsonSchemaGrammar
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ import pytest
 
 from tests.engine import fuzzing, tiny
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.cli import json_lines
-from tpu_spec.cli.job import seed_of_line
-from tpu_spec.cli.job_results import Results
 from tpu_spec.cli.main import main
+from tpu_spec.jobs import json_lines
+from tpu_spec.jobs.job import seed_of_line
+from tpu_spec.jobs.job_results import Results
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.runtime.intake import seed_of_sample
 

@@ -16,7 +16,7 @@ def looked_up(sequence, min_ngram):
 
 @pytest.mark.parametrize(("min_ngram", "tokens_per_pass"), [(1, 5), (3, 5), (1, 24)])
 def test_lookup_copies_what_followed_the_longest_and_latest_match(monkeypatch, min_ngram, tokens_per_pass):
-    monkeypatch.setattr("tpu_spec.proposers.ngram._TOKENS_PER_PASS", tokens_per_pass)
+    monkeypatch.setattr("tpu_spec.proposers.lookup.ngram._TOKENS_PER_PASS", tokens_per_pass)
     rng = np.random.default_rng(1)
     token_ids, lengths = rng.integers(0, 4, (300, 24), np.int32), rng.integers(1, 25, 300, np.int32)
     expected = [

@@ -13,8 +13,8 @@ from tests.engine import tiny
 from tpu_spec import Engine
 from tpu_spec.models import PagedBatch
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.loading import load_pretrained
+from tpu_spec.text.tokenizer import Tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 VARIANTS = {

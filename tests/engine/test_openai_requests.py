@@ -8,10 +8,10 @@ import pytest
 from tests.engine import tiny_tokenizers
 from tests.engine.chats import CONTENT_LOOPS
 from tpu_spec import SamplingParams
-from tpu_spec.cli.job_request import read_request
-from tpu_spec.cli.openai_request import from_openai
-from tpu_spec.models.chat_template import MAX_LIST_ITEMS
-from tpu_spec.models.tokenizer import Tokenizer
+from tpu_spec.jobs.job_request import read_request
+from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.text.chat_template import MAX_LIST_ITEMS
+from tpu_spec.text.tokenizer import Tokenizer
 
 # It adds texts, as SmolLM2's does, so a content of None is an error.
 ANY_ROLE = "{% for m in messages %}{{ m['role'] + ':' + m['content'] + ';' }}{% endfor %}"

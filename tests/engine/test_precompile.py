@@ -16,8 +16,8 @@ from tests.engine.processes import environment
 from tests.engine.test_drafts import LAYOUTS
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.cli.main import main
-from tpu_spec.runtime import compile_cache
-from tpu_spec.runtime.compile_counter import recompile_guard, record_compiles
+from tpu_spec.compilation import compile_cache
+from tpu_spec.compilation.compile_counter import recompile_guard, record_compiles
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.loading import load_pretrained

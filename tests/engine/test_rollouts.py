@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tests.engine import tiny
 from tests.engine.twins import twin_of
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.runtime.intake import seed_of_sample
 from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.runner import Runner

@@ -24,7 +24,7 @@ from tests.engine.processes import environment
 from tests.engine.twins import twin_of
 from tests.sampler.harness import random_request
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.runtime.runner import Runner
 
 # Four slots could use 64 blocks.

@@ -7,8 +7,8 @@ import pytest
 
 from tests.engine.test_drafts import OPTIONS, PROMPT
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.proposers import suffix_store
-from tpu_spec.proposers.ngram import longest_match
+from tpu_spec.proposers.lookup import suffix_store
+from tpu_spec.proposers.lookup.ngram import longest_match
 
 VOCAB_SIZE = 1000
 

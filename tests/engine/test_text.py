@@ -5,9 +5,9 @@ import random
 import pytest
 
 from tests.engine import tiny_tokenizers
-from tpu_spec.models.tokenizer import Tokenizer
-from tpu_spec.runtime import stop_strings
-from tpu_spec.runtime.text_stream import text_streams
+from tpu_spec.text import stop_strings
+from tpu_spec.text.text_stream import text_streams
+from tpu_spec.text.tokenizer import Tokenizer
 
 BAD = "\N{REPLACEMENT CHARACTER}"
 TURN = tiny_tokenizers.SPECIAL.index("<|turn|>")

@@ -22,10 +22,10 @@ from tests.engine.processes import environment
 from tests.engine.test_drafts import PROMPT, propose_once
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.main import main
-from tpu_spec.models import dflash
-from tpu_spec.models.head import head_logits
-from tpu_spec.models.tokenizer import Tokenizer
+from tpu_spec.proposers.block.model import add_markov_bias, slot_logits
+from tpu_spec.proposers.eagle.model import head_logits
 from tpu_spec.runtime.loading import load_pretrained, read_config, read_weights
+from tpu_spec.text.tokenizer import Tokenizer
 from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows, train
 from tpu_spec.training.rows import Conversation
 from tpu_spec.training.states import target_states
@@ -124,8 +124,8 @@ def test_training_runs_a_block_as_the_plain_implementation_does(tmp_path, target
         hidden = dspark_loss.run_anchors(speculator._config, weights, batch, states, jnp.array([[1, 11]]))[
             0, 1
         ]
-        slots = dflash.slot_logits(speculator._config, weights, hidden)
-        return dflash.add_markov_bias(weights, slots, jnp.array(sequence[8:15]))
+        slots = slot_logits(speculator._config, weights, hidden)
+        return add_markov_bias(weights, slots, jnp.array(sequence[8:15]))
 
     actual = logits(speculator.params, *states_of(target, speculator.aux_layers, [5, 6, 7], sequence))
     np.testing.assert_allclose(actual, plain.draft_logits(target, PROMPT, sequence[9:]), atol=3e-4)

@@ -14,10 +14,10 @@ import pytest
 
 from tests.engine import processes
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
-from tpu_spec.backends import choice, probe, xla
-from tpu_spec.call import Options
 from tpu_spec.cli import check
+from tpu_spec.core.call import Options
 from tpu_spec.metadata.sampling_metadata import with_settings
+from tpu_spec.sampler.backends import choice, probe, xla
 
 pytestmark = pytest.mark.slow
 VOCAB, BFLOAT16 = 1200, jnp.dtype(jnp.bfloat16)
@@ -136,7 +136,7 @@ def test_a_kernel_that_fails_only_in_its_ratio_tests_is_replaced_only_there(inst
 
 ON_TWO_HOSTS = """
 import sys, jax
-from tpu_spec.backends import trials
+from tpu_spec.sampler.backends import trials
 from tpu_spec.runtime.devices import join_hosts
 host = int(sys.argv[2])
 join_hosts(sys.argv[1], 2, host)
@@ -178,7 +178,7 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
 
     trials = check.device_check.trials
     monkeypatch.setattr(check.device_check, "trials", lambda *sizes: list(trials(*sizes))[:9])  # one compile
-    monkeypatch.setattr("tpu_spec.backends.triton.why_unavailable", lambda: None)
+    monkeypatch.setattr("tpu_spec.sampler.backends.triton.why_unavailable", lambda: None)
     faulty = dataclasses.replace(xla.BACKEND, run=ignoring(top_p=1.0))
     monkeypatch.setitem(choice.BACKENDS, "pallas", {"default": faulty})
     monkeypatch.setattr("tpu_spec.triton_kernels.jax_call.call", does_not_compile)

@@ -220,6 +220,6 @@ def test_an_unsupported_device_is_named():
 
 
 def test_the_public_functions_keep_their_signatures_and_docstrings():
-    inner = tpu_spec.api.verify
+    inner = tpu_spec.sampler.api.verify
     assert (inspect.signature(verify), verify.__doc__) == (inspect.signature(inner), inner.__doc__)
     assert pickle.loads(pickle.dumps(gather_drafts)) is gather_drafts

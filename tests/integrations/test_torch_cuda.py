@@ -19,8 +19,8 @@ from tpu_spec import (
     verify,
 )
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.backends import probe
 from tpu_spec.metadata import tensors
+from tpu_spec.sampler.backends import probe
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ SEEDS = range(12 if ON_GPU else 2)
 @pytest.fixture
 def device(triton, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setitem(torch_devices._MODULES, "cpu", "tpu_spec.integrations.torch_cuda")
+        monkeypatch.setitem(torch_devices._MODULES, "cpu", "tpu_spec.torch.cuda")
     return torch.device("cuda:0" if ON_GPU else "cpu")
 
 
@@ -136,11 +136,11 @@ def test_a_layout_that_was_seen_serves_new_tensors_and_another_gets_its_own(devi
 
 
 def test_kernels_that_fail_the_probe_are_refused_unless_named(device, monkeypatch):
-    from tpu_spec.integrations import torch_cuda
+    from tpu_spec.torch import cuda
 
     logits, requests, positions, expected = probe.known_case(np.dtype(ml_dtypes.bfloat16), 48, 4)
     monkeypatch.setattr(probe, "known_case", lambda *_: (logits, requests, positions, np.add(expected, 1)))
-    torch_cuda._probe.cache_clear()
+    cuda._probe.cache_clear()
     arguments = (
         tensors.from_numpy(logits, device),
         Metadata.from_params(**requests, device=device),

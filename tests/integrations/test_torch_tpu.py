@@ -9,8 +9,8 @@ import pytest
 
 from tpu_spec import SamplingParams, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.integrations import torch_tpu
-from tpu_spec.runtime import topology
+from tpu_spec.compilation import topology
+from tpu_spec.torch import tpu
 
 loader = pytest.importorskip("torch_tpu._loader")
 torch = pytest.importorskip("torch")
@@ -33,7 +33,7 @@ def chip(request, monkeypatch):
     name, slice_name = request.param
     loader._init_device("tpu")  # as its import does where it finds a TPU
     monkeypatch.setattr(loader.hardware, "get_tpu_device_name", lambda: name)
-    torch_tpu._chip.cache_clear()
+    tpu._chip.cache_clear()
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         yield topology.describe_chips(slice_name)[0]
 
@@ -51,7 +51,7 @@ def exported(monkeypatch):
         return run
 
     monkeypatch.setattr(jax.export, "export", recording)
-    torch_tpu._operator.cache_clear()
+    tpu._operator.cache_clear()
     return programs
 
 
@@ -62,7 +62,7 @@ def compiled_text(program, chip):
 
 
 def test_a_step_is_operators_that_hold_the_kernel_and_compile(chip, exported):
-    described = torch_tpu._chip().abstract_device
+    described = tpu._chip().abstract_device
     assert (described.device_kind, described.num_cores) == (chip.device_kind, chip.num_cores)
     logits = torch.empty(ROWS, 2, VOCAB, dtype=torch.bfloat16, device=DEVICE)
     positions = torch.empty(ROWS, dtype=torch.int64, device=DEVICE)
@@ -75,8 +75,8 @@ def test_a_step_is_operators_that_hold_the_kernel_and_compile(chip, exported):
     has_kernel = ["tpu_custom_call" in compiled_text(program, chip) for program in exported]
     assert has_kernel[:3] == [True, True, False]
 
-    num_operators = torch_tpu._operator.cache_info().currsize
+    num_operators = tpu._operator.cache_info().currsize
     sample(logits[:, 1], meta, positions, stream=3)
-    assert torch_tpu._operator.cache_info().currsize == num_operators
+    assert tpu._operator.cache_info().currsize == num_operators
     with pytest.raises(ValueError, match="implementation='reference'"):
         sample(logits[:, 0], meta, positions, implementation="reference")

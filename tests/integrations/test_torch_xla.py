@@ -13,9 +13,9 @@ from scripts.tpu_estimate import mosaic
 from tests.sampler import harness
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
 from tpu_spec import sample, verify
-from tpu_spec.backends import choice, pallas, xla
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.metadata.sampling_metadata import settings_of, tables_of
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.sampler.backends import choice, pallas, xla
 
 torch_xla = pytest.importorskip("torch_xla")
 torch = pytest.importorskip("torch")

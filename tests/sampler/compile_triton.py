@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from triton.backends.compiler import GPUTarget
 
 from tpu_spec import Capacities, sample, verify
-from tpu_spec.backends import choice, probe
 from tpu_spec.metadata.sampling_metadata import metadata_shape
+from tpu_spec.sampler.backends import choice, probe
 from tpu_spec.triton_kernels import jax_call
 
 ROWS, DRAFTS = 4, 4

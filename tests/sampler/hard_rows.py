@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.sampler import harness
 from tpu_spec import Capacities, SamplingParams, TPUSupportedSamplingMetadata, sample, verify
-from tpu_spec.api import draw_draft
+from tpu_spec.sampler.api import draw_draft
 
 DRAFTS, PADDING_COLUMNS = 2, 11
 CAPACITIES = Capacities(max_logprobs=130, max_distinct_output_tokens=256, max_logit_bias=256)

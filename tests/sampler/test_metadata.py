@@ -18,8 +18,8 @@ from tests.sampler import harness
 from tests.sampler.harness import GREEDY, ROWS, VOCAB
 from tpu_spec import DEFAULT_SAMPLING_PARAMS, Capacities, SamplingParams, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
+from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.metadata.buckets import padding_buckets
-from tpu_spec.runtime.compile_counter import record_compiles
 
 BAD_VALUES = {
     "temperature": [-0.1, np.nan, np.inf, "1", True, [1], 10**400],

@@ -7,9 +7,10 @@ from scipy import stats
 
 from tests import oracle
 from tests.sampler import harness
-from tpu_spec import SamplingParams, noise, sample
-from tpu_spec.backends import reference
+from tpu_spec import SamplingParams, sample
+from tpu_spec.core import noise
 from tpu_spec.metadata.sampling_metadata import with_settings
+from tpu_spec.sampler.backends import reference
 
 COUNT = 1 << 17
 # Ids 1 apart are in different groups, 128 apart in one group, and 4096 apart in one lane of two spans.

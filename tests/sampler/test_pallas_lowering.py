@@ -17,9 +17,9 @@ from jax.experimental.pallas import tpu as pltpu
 from scripts.tpu_estimate import mosaic
 from scripts.tpu_estimate.programs import Program
 from tpu_spec import Capacities
-from tpu_spec.api import draw_draft
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
+from tpu_spec.sampler.api import draw_draft
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_spec.float_order import largest_float, next_float
+from tpu_spec.core.float_order import largest_float, next_float
 from tpu_spec.pallas_kernels.logits import Logits
 
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tests.sampler import harness
 from tpu_spec import Capacities, SamplingParams, TPUSupportedSamplingMetadata, sample, verify
-from tpu_spec.backends import choice, pallas
+from tpu_spec.sampler.backends import choice, pallas
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.sampler import harness
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
-from tpu_spec.noise import SPAN
+from tpu_spec.core.noise import SPAN
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton")]
 ON_GPU = jax.default_backend() == "gpu"

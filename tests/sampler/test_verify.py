@@ -8,7 +8,7 @@ import pytest
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS, GREEDY, NAN, ROWS, VOCAB, emitted, run_verify
 from tpu_spec import SamplingParams, Status, gather_drafts, sample, verify
-from tpu_spec.backends import chunks
+from tpu_spec.sampler.backends import chunks
 
 METHODS = ["coupled", "rejection", "block"]
 

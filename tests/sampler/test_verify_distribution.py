@@ -14,11 +14,11 @@ from tpu_spec import (
     Capacities,
     SamplingParams,
     TPUSupportedSamplingMetadata,
-    noise,
     processed_logits,
     sample,
     verify,
 )
+from tpu_spec.core import noise
 
 pytestmark = pytest.mark.slow
 

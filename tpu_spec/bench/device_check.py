@@ -13,16 +13,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_spec.api import sample, verify
-from tpu_spec.backends import reference
-from tpu_spec.backends.trials import describe, fault_of
 from tpu_spec.bench import workloads
-from tpu_spec.call import METHODS, Call, Options
+from tpu_spec.core.call import METHODS, Call, Options
 from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models import attention_probe
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.dflash_attention import ContextAttention
+from tpu_spec.sampler.api import sample, verify
+from tpu_spec.sampler.backends import reference
+from tpu_spec.sampler.backends.trials import describe, fault_of
 
 _NUM_POSITIONS, _NUM_DRAFTS = 4, 3
 _MOST_TIMED_CALLS, _SECONDS_PER_CASE = 50, 0.25

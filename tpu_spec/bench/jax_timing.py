@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_spec.api import sample, verify
 from tpu_spec.bench.sampler_tasks import FLOOR, OURS, SORTING, Task
 from tpu_spec.bench.sorting import sample_by_sorting
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.sampler.api import sample, verify
 
 _SECONDS_PER_REPEAT, _MOST_CALLS, _REPEATS = 0.05, 1000, 5
 _CALLS_ON_A_GPU = 200

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, VERIFY_BASELINE
 from tpu_spec.bench.table import align
-from tpu_spec.call import METHODS
+from tpu_spec.core.call import METHODS
 
 # The case that each of these adds work to.
 _BASELINES = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpu_spec.bench import workloads
-from tpu_spec.call import METHODS
+from tpu_spec.core.call import METHODS
 
 NUM_DRAFTS = 4
 # `sample` on as many rows as `verify` has.

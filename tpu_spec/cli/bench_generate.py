@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from tpu_spec.bench import generation, generation_report
-from tpu_spec.call import METHODS
 from tpu_spec.cli import flags, report_files
 from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.core.call import METHODS
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models import checkpoint
 from tpu_spec.runtime import devices

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from tpu_spec.backends import choice, trials
 from tpu_spec.bench import jax_timing, sampler_report, sampler_tasks, workloads
 from tpu_spec.cli import report_files
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.sampler.backends import choice, trials
 
 
 def register(benchmarks: Any) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
-from tpu_spec.backends import choice
 from tpu_spec.bench import device_check, jax_timing
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.sampler.backends import choice
 
 _PACKAGES = ("tpu-spec", "jax", "jaxlib", "libtpu", "torch", "torch_xla", "triton", "tpu-inference")
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from tpu_spec.cli.program_table import format_size, print_table
+from tpu_spec.compilation import topology
+from tpu_spec.compilation.precompile import compile_each
 from tpu_spec.models.parallel import num_chips
-from tpu_spec.runtime import topology
-from tpu_spec.runtime.precompile import compile_each
 from tpu_spec.runtime.programs import Program, Programs, mesh_sharding
 
 

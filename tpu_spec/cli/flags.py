@@ -7,14 +7,15 @@ import re
 import warnings
 from typing import Any
 
-from tpu_spec.backends.choice import IMPLEMENTATIONS
-from tpu_spec.call import LOGPROBS_MODES, METHODS
+from tpu_spec.compilation import compile_cache
+from tpu_spec.core.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models.generation_config import GENERATION_CONFIGS
-from tpu_spec.runtime import compile_cache, devices
+from tpu_spec.runtime import devices
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.loading import DTYPES
+from tpu_spec.sampler.backends.choice import IMPLEMENTATIONS
 
 MODEL_HELP = "a Hugging Face Hub name or a folder"
 DRAFT_HELP = "a draft head's or a smaller model's name or folder; ngram; suffix; suffix+NAME for both; mtp"

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from tpu_spec.cli import flags
-from tpu_spec.cli.job import run_job
-from tpu_spec.cli.job_identity import JobIdentity
-from tpu_spec.cli.job_request import read_request
-from tpu_spec.cli.json_lines import to_json
-from tpu_spec.cli.write_errors import naming
+from tpu_spec.compilation.compile_counter import record_compiles
+from tpu_spec.jobs.job import run_job
+from tpu_spec.jobs.job_identity import JobIdentity
+from tpu_spec.jobs.job_request import read_request
+from tpu_spec.jobs.json_lines import to_json
+from tpu_spec.jobs.write_errors import naming
 from tpu_spec.models.checkpoint import read_json
-from tpu_spec.runtime.compile_counter import record_compiles
 from tpu_spec.runtime.devices import check_same_on_every_host
 from tpu_spec.runtime.engine import Engine
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tpu_spec.runtime.precompile import CompiledProgram
+from tpu_spec.compilation.precompile import CompiledProgram
 
 
 def print_table(programs: Sequence[CompiledProgram]) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tpu_spec.cli.json_lines import read_lines
+from tpu_spec.jobs.json_lines import read_lines
 
 
 def read_prompts(path: Path) -> list[str]:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tpu_spec.cli.write_errors import naming
+from tpu_spec.jobs.write_errors import naming
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ import llguidance
 import llguidance.numpy
 import numpy as np
 
-from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.grammar import allows, set_allowed
+from tpu_spec.text.tokenizer import Tokenizer
 
 __all__ = ["JsonSchemaGrammar"]
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_spec.backends import trials
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.tpu_attention import RaggedPagedAttention
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
+from tpu_spec.sampler.backends import trials
 
 _BLOCK_SIZE, _NUM_BLOCKS, _WINDOW = 16, 9, 10
 # The tokens of three requests: a prefill, then a step with drafts in which one request is idle.

@@ -1,13 +1,13 @@
 """Proposers guess the next tokens, for the target to verify. Subclass either kind to add your own."""
 
-from tpu_spec.proposers.dflash import DFlashSpeculator
+from tpu_spec.proposers.block.proposer import DFlashSpeculator
 from tpu_spec.proposers.draft_model import DraftModelProposer
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
-from tpu_spec.proposers.eagle import EagleSpeculator
+from tpu_spec.proposers.eagle.proposer import EagleSpeculator
 from tpu_spec.proposers.hybrid import HybridProposer
 from tpu_spec.proposers.interface import CachelessProposer, Proposer, TargetStep
-from tpu_spec.proposers.ngram import NgramProposer
-from tpu_spec.proposers.suffix import SuffixProposer
+from tpu_spec.proposers.lookup.ngram import NgramProposer
+from tpu_spec.proposers.lookup.suffix import SuffixProposer
 
 __all__ = [
     "CachelessProposer",

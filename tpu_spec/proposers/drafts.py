@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.api import draw_draft
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.sampler.api import draw_draft
 
 State = TypeVar("State")
 

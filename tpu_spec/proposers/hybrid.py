@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.proposers.suffix import SuffixProposer
+from tpu_spec.proposers.lookup.suffix import SuffixProposer
 
 
 class HybridProposer(Proposer):

@@ -5,22 +5,23 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tpu_spec.models import checkpoint, dflash_checkpoint, head_checkpoint
+from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.dflash_config import is_dflash
-from tpu_spec.models.head_checkpoint import HeadTarget
-from tpu_spec.models.head_outline import outline_from_config
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.settings import Settings, with_overrides
-from tpu_spec.models.tokenizer import Tokenizer, find_tokenizer
 from tpu_spec.models.weights import WeightReader, read_llama
-from tpu_spec.proposers.dflash import DFlashSpeculator
+from tpu_spec.proposers.block.checkpoint import check_supported, read_dflash
+from tpu_spec.proposers.block.config import is_dflash
+from tpu_spec.proposers.block.proposer import DFlashSpeculator
 from tpu_spec.proposers.draft_model import DraftModelProposer
-from tpu_spec.proposers.eagle import EagleSpeculator
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget, is_head, read_eagle, read_mtp
+from tpu_spec.proposers.eagle.head_outline import outline_from_config
+from tpu_spec.proposers.eagle.proposer import EagleSpeculator
 from tpu_spec.proposers.hybrid import HybridProposer
 from tpu_spec.proposers.interface import Proposer
-from tpu_spec.proposers.ngram import NgramProposer
-from tpu_spec.proposers.suffix import SuffixProposer
+from tpu_spec.proposers.lookup.ngram import NgramProposer
+from tpu_spec.proposers.lookup.suffix import SuffixProposer
+from tpu_spec.text.tokenizer import Tokenizer, find_tokenizer
 
 Name = str | os.PathLike[str]
 Draft = Name | Proposer | Sequence[Name | Proposer] | None
@@ -109,7 +110,7 @@ def _plan_checkpoint(
         )
     is_block_drafter = draft != "mtp" and is_dflash(settings)
     if is_block_drafter:
-        dflash_checkpoint.check_supported(folder, settings)
+        check_supported(folder, settings)
     tensors: checkpoint.Tensors | None = None
     if with_weights:
         tensors = checkpoint.Tensors(checkpoint.find_folder(name, with_weights=True))
@@ -118,11 +119,9 @@ def _plan_checkpoint(
     reader = dataclasses.replace(blank, tensors=tensors)
     where: dict[str, Any] = {"platform": blank.platform, "mesh": blank.mesh}
     if is_block_drafter:
-        return lambda target: DFlashSpeculator(
-            *dflash_checkpoint.read_dflash(reader, settings, target), **where
-        )
-    if draft == "mtp" or head_checkpoint.is_head(tensors):
-        read = head_checkpoint.read_mtp if draft == "mtp" else head_checkpoint.read_eagle
+        return lambda target: DFlashSpeculator(*read_dflash(reader, settings, target), **where)
+    if draft == "mtp" or is_head(tensors):
+        read = read_mtp if draft == "mtp" else read_eagle
         return lambda target: EagleSpeculator(*read(reader, settings, target), **where)
     config = LlamaConfig.from_dict(settings)
     return lambda _: DraftModelProposer(build_llama(config, read_llama(reader, config), **where))

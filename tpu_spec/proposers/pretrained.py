@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 
-from tpu_spec.models import checkpoint, dflash_checkpoint
-from tpu_spec.models.dflash_config import is_dflash
-from tpu_spec.models.head_checkpoint import HeadTarget
+from tpu_spec.models import checkpoint
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import WeightReader
 from tpu_spec.proposers.adapters import target_weights
+from tpu_spec.proposers.block.checkpoint import check_supported
+from tpu_spec.proposers.block.config import is_dflash
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget
 
 
 def open_draft(
@@ -30,7 +31,7 @@ def open_draft(
     folder = checkpoint.find_folder(name, with_weights=True)
     settings = with_overrides(checkpoint.read_json(folder / "config.json"), config)
     if is_dflash(settings):
-        dflash_checkpoint.check_supported(folder, settings)
+        check_supported(folder, settings)
     embedding, lm_head, dtype, mesh = target_weights(embedding, lm_head, dtype)
     target = HeadTarget(
         embedding, None if lm_head is None else Linear(lm_head), len(embedding), num_target_layers

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import jax
 
-from tpu_spec import arguments
-from tpu_spec.backends import choice
-from tpu_spec.call import METHODS
+from tpu_spec.core.call import METHODS
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.models.tpu_attention import block_tables_fit
+from tpu_spec.sampler import arguments
+from tpu_spec.sampler.backends import choice
 
 _LOWEST = {
     "max_num_seqs": 1,

@@ -11,15 +11,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from tpu_spec.compilation import compile_cache
+from tpu_spec.compilation.precompile import CompiledProgram, compile_each
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models.caller_mesh import with_auto_axes
 from tpu_spec.models.dense_check import checked
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
-from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.proposers import Proposer
 from tpu_spec.proposers.loading import Draft
-from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
@@ -27,7 +27,6 @@ from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import Name, load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
-from tpu_spec.runtime.precompile import CompiledProgram, compile_each
 from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import Runner
@@ -35,6 +34,7 @@ from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.scopes import Scopes
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.weight_updates import Checkpoints, Followers, updated_weights
+from tpu_spec.text.tokenizer import Tokenizer
 
 
 class Engine:

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.api import verify
+from tpu_spec.core.results import Logprobs, VerifyOutput
 from tpu_spec.metadata.ragged import leading_run
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, is_stop_token, settings_of
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.results import Logprobs, VerifyOutput
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.prompt_logprobs import score_tokens
+from tpu_spec.sampler.api import verify
 
 
 class Weights(NamedTuple):
@@ -150,7 +150,9 @@ class FusedStep:
             state, result, num_fallbacks = self._decode_rows(weights, state, block_tables, grammar_bitmask)
             return index + 1, state, _put(results, index, result), total + num_fallbacks
 
-        nothing = VerifyOutput.empty((self.config.num_steps, len(slot_ids)), k, rows.requests.meta)
+        nothing = VerifyOutput.empty(
+            (self.config.num_steps, len(slot_ids)), k, rows.requests.meta.capacities.max_logprobs
+        )
         _, state, results, total = lax.while_loop(goes_on, step, (jnp.int32(0), state, nothing, jnp.int32(0)))
         rows = _with_width(state.slots, self.num_drafts)
         report = Report(results, rows.drafts.token_ids, total)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpu_spec.core.results import Logprobs, VerifyOutput
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams
-from tpu_spec.results import Logprobs, VerifyOutput
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.grammar import RequestGrammar
 from tpu_spec.runtime.outputs import Completion, StreamUpdate, TokenLogprobs
 from tpu_spec.runtime.stats import EngineStats
-from tpu_spec.runtime.text_stream import TextStream
+from tpu_spec.text.text_stream import TextStream
 
 _ERRORS = {
     Status.NAN_LOGITS: "The model's logits held a NaN.",

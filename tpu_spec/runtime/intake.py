@@ -12,14 +12,14 @@ import numpy as np
 
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams, parse_token_ids
-from tpu_spec.models.tokenizer import Tokenizer
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar, RequestGrammar
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.scopes import Scopes
-from tpu_spec.runtime.text_stream import text_streams
+from tpu_spec.text.text_stream import text_streams
+from tpu_spec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 

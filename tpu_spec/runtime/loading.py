@@ -11,13 +11,13 @@ import jax.numpy as jnp
 
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.interface import Model
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.tokenizer import Tokenizer, find_tokenizer, read_eos_token_ids
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
 from tpu_spec.proposers import Proposer
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget
 from tpu_spec.proposers.loading import Draft, plan_proposer
+from tpu_spec.text.tokenizer import Tokenizer, find_tokenizer, read_eos_token_ids
 
 Name = str | os.PathLike[str]
 DTYPES = ("float32", "bfloat16", "float16")

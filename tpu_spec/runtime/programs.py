@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from tpu_spec.compilation.compile_cache import NAME_PREFIX
 from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.models import parallel
@@ -17,9 +18,6 @@ from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.proposers.interface import SCOPE_WORDS
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State, Weights
-
-# Profiles, the recompile guard and the files of the compilation cache show a program under this name.
-NAME_PREFIX = "tpu_spec_"
 
 
 @contextlib.contextmanager

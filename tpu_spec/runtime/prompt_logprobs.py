@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.results import Logprobs
+from tpu_spec.core.results import Logprobs
 
 # The logits of this many positions exist at a time, whatever the prompt's or the chunk's length.
 _ROWS_PER_PASS = 64

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tpu_spec.compilation import compile_cache
 from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime import compile_cache
 from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
 

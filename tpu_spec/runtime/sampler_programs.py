@@ -9,11 +9,11 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_spec.api import sample, verify
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, metadata_shape
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.programs import Program
+from tpu_spec.sampler.api import sample, verify
 
 
 def sampler_programs(vocab_size: int, dtype: Any, config: EngineConfig) -> dict[str, Program]:

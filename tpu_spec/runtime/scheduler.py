@@ -15,8 +15,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from tpu_spec.core.results import VerifyOutput
 from tpu_spec.metadata.draw_params import Status
-from tpu_spec.results import VerifyOutput
 from tpu_spec.runtime.auto_k import AutoK, Choice
 from tpu_spec.runtime.blocks import BlockAllocator
 from tpu_spec.runtime.fused_step import Report
@@ -138,7 +138,7 @@ class Scheduler:
     def restart(self) -> None:
         """Forgets all that the device holds, and queues each sample again as it was at its last update.
 
-        It relies only on `requests` and `_updates`, so it mends an interrupt at any point of a round.
+        It relies only on `requests` and `_updates`, so it repairs an interrupt at any point of a round.
         """
         for generation, progress, _ in self._updates:
             generation.published = progress

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from tpu_spec.metadata import tensors
-from tpu_spec.models import checkpoint, head_checkpoint
+from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget, mtp_prefix, read_mtp
 from tpu_spec.proposers.interface import Proposer
 from tpu_spec.proposers.loading import Draft, plan_proposer
 from tpu_spec.runtime.loading import Name, read_config, resolve_dtype
@@ -67,7 +67,7 @@ class Checkpoints:
         """A trainer that has no MTP layer gives a dictionary without one, and the engine keeps its own."""
         if "mtp" not in self.drafts or not isinstance(source, Mapping):
             return "mtp" in self.drafts and _is_name(source)
-        prefix = head_checkpoint.mtp_prefix(source, len(self.config.windows))
+        prefix = mtp_prefix(source, len(self.config.windows))
         return any(name.startswith(f"{prefix}.") for name in source)
 
     def read_draft(self, source: Source, weights: LlamaWeights) -> tuple[Any, tuple[TargetCopy, ...]]:
@@ -76,7 +76,7 @@ class Checkpoints:
         target = HeadTarget(weights.embedding, weights.lm_head, *sizes)
         if isinstance(source, Mapping) or "mtp" in self.drafts:
             settings = with_overrides(self.settings, self.draft_config)
-            config, params = head_checkpoint.read_mtp(self._reader_of(source), settings, target)
+            config, params = read_mtp(self._reader_of(source), settings, target)
             return params, config.target_copies
         if self.draft_settings is None:
             raise ValueError("draft is a folder, but this engine's drafter was not loaded from one.")

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tpu_spec.models import dflash
-from tpu_spec.models.dflash import DFlashConfig, DFlashWeights
 from tpu_spec.models.dflash_attention import ContextAttention, PartialSoftmax
 from tpu_spec.models.layers import Linear
+from tpu_spec.proposers.block import model
+from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
 from tpu_spec.training.mixed_precision import in_mixed_precision
 from tpu_spec.training.rows import Rows
 
@@ -80,13 +80,13 @@ def run_anchors(
     anchors: jax.Array,  # i32[B, A]: indices into each row
 ) -> jax.Array:  # [B, A, drafts, H]: the LM head's input
     *aux, last = jnp.unstack(states, axis=2)
-    context = dflash.context_states(config, weights, last, aux)
+    context = model.context_states(config, weights, last, aux)
     token_ids, places = (jnp.take_along_axis(x, anchors, axis=1) for x in (rows.token_ids, rows.places))
     distances = anchors[:, :, None] - jnp.arange(states.shape[1])[None, None]
     is_visible = (distances > 0) & (distances <= places[:, :, None])
     caches = [
         (
-            *dflash.context_keys_and_values(config, projection, block.key_norm, context, rows.places),
+            *model.context_keys_and_values(config, projection, block.key_norm, context, rows.places),
             is_visible,
         )
         for projection, block in zip(weights.context_kv, weights.blocks, strict=True)
@@ -96,9 +96,7 @@ def run_anchors(
         num_kv_heads=shape.num_kv_heads, head_dim=shape.head_dim, dtype=jnp.float32
     )
     no_tables = jnp.zeros(0, jnp.int32)
-    hidden = dflash.run_slots(
-        config, weights, attention, caches, token_ids.ravel(), places.ravel(), no_tables
-    )
+    hidden = model.run_slots(config, weights, attention, caches, token_ids.ravel(), places.ravel(), no_tables)
     return hidden.reshape(*anchors.shape, *hidden.shape[1:])
 
 
@@ -125,7 +123,7 @@ def loss_and_agreement(
     places, previous = at_slots(rows.places), at_slots(rows.token_ids)
     counts = (places == places[:, :, :1] + slots) & at_slots(rows.is_answer)[:, :, :1]
     hidden = run_anchors(config, weights, rows, states, anchors)
-    logits = dflash.add_markov_bias(weights, dflash.slot_logits(config, weights, hidden), previous)
+    logits = model.add_markov_bias(weights, model.slot_logits(config, weights, hidden), previous)
     targets = at_slots(jax.nn.softmax(weights.lm_head(states[:, :, -1])))
     log_drafts = jax.nn.log_softmax(logits)
     distance = abs(targets - jnp.exp(log_drafts)).sum(axis=-1)

@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.numpy
 
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.dflash import DFlashConfig
-from tpu_spec.models.head import HeadConfig, HeadWeights
 from tpu_spec.models.layers import Block
+from tpu_spec.proposers.block.model import DFlashConfig
+from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights
 from tpu_spec.training.dspark_loss import DSparkWeights
 from tpu_spec.training.eagle_loss import NUM_DRAFTS
 from tpu_spec.training.files import write_atomically

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.dflash import DFlashConfig
-from tpu_spec.models.dflash_config import spread_layer_ids
 from tpu_spec.models.layers import Block, Linear
 from tpu_spec.models.weights import LlamaWeights
+from tpu_spec.proposers.block.config import spread_layer_ids
+from tpu_spec.proposers.block.model import DFlashConfig
 from tpu_spec.training.dspark_loss import DSparkWeights
 from tpu_spec.training.new_head import head_config_for
 

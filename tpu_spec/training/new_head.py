@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.head import HeadConfig, HeadWeights
-from tpu_spec.models.head_config import default_aux_layers
 from tpu_spec.models.layers import Block, Linear
 from tpu_spec.models.weights import LlamaWeights
+from tpu_spec.proposers.eagle.config import default_aux_layers
+from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights
 
 
 def head_config_for(target: LlamaConfig) -> HeadConfig:

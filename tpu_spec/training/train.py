@@ -18,9 +18,9 @@ from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.identity import checkpoint_digest, spellings
 from tpu_spec.models.layers import Linear, lm_head_of
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.tokenizer import find_tokenizer, read_eos_token_ids
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.loading import read_weights
+from tpu_spec.text.tokenizer import find_tokenizer, read_eos_token_ids
 from tpu_spec.training import corpus, dspark_loss, eagle_loss
 from tpu_spec.training.export import Destination, save_dspark, save_head
 from tpu_spec.training.files import write_atomically

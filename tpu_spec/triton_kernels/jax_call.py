@@ -11,7 +11,7 @@ import triton
 from jaxlib import gpu_triton
 from triton.backends.compiler import GPUTarget
 
-from tpu_spec.call import Call, Options
+from tpu_spec.core.call import Call, Options
 from tpu_spec.triton_kernels import compiler
 from tpu_spec.triton_kernels.launch import Buffer, Launch, launches, parameters, scratch_shape
 

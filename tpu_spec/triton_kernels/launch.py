@@ -8,8 +8,8 @@ import jax
 import triton
 import triton.language as tl
 
-from tpu_spec import noise
-from tpu_spec.call import Call, Options
+from tpu_spec.core import noise
+from tpu_spec.core.call import Call, Options
 from tpu_spec.metadata.layout import FIRST_STOP_COLUMN, Tables
 from tpu_spec.metadata.sampling_metadata import packed_of, tables_of
 from tpu_spec.triton_kernels.batch import Batch, Matrix

@@ -1,10 +1,10 @@
-"""`tpu_spec.noise` in Triton. A key is a pair of uint32 scalars."""
+"""`tpu_spec.core.noise` in Triton. A key is a pair of uint32 scalars."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tpu_spec import noise
+from tpu_spec.core import noise
 
 LANES = tl.constexpr(noise.LANES)
 GROUP_SIZE = tl.constexpr(noise.GROUP_SIZE)

@@ -94,7 +94,7 @@ def winner(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def float_of_rank(rank: tl.tensor, num_bits: tl.tensor) -> tl.tensor:
-    """Maps integers to floats in the same order, for a bisection like `tpu_spec.float_order`'s."""
+    """Maps integers to floats in the same order, for a bisection like `tpu_spec.core.float_order`'s."""
     magnitude_bits = 0x7FFFFFFF >> (32 - num_bits) << (32 - num_bits)
     value = tl.where(rank < 0, rank ^ magnitude_bits, rank).to(tl.float32, bitcast=True)
     return tl.where((rank < 0) & (value != value), MINUS_INF, value)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tpu_spec import noise
+from tpu_spec.core import noise
 from tpu_spec.triton_kernels.noise import LANES, SPAN
 
 LIST_CAPACITY = tl.constexpr(4096)

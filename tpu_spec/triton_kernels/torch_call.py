@@ -7,7 +7,7 @@ import jax
 import torch
 import triton
 
-from tpu_spec.call import Call, Options
+from tpu_spec.core.call import Call, Options
 from tpu_spec.triton_kernels import compiler
 from tpu_spec.triton_kernels.launch import ALIGNMENT, Buffer, launches, scratch_shape
 

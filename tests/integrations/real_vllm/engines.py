@@ -12,7 +12,7 @@ import pydantic
 
 from tests.integrations.real_vllm.expected import Answer
 from tests.integrations.real_vllm.tiny_models import MAX_LENGTH
-from tpu_spec.runtime.compile_counter import record_compiles
+from tpu_spec.compilation.compile_counter import record_compiles
 
 SETTINGS = {
     "dtype": "float32",

@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 
 from tests.integrations.real_vllm import tiny_models
 from tests.integrations.real_vllm.tiny_models import EOS, FREQUENT, FREQUENT_IDS, MAX_LENGTH, TOKENIZER, VOCAB
-from tpu_spec import noise
+from tpu_spec.core import noise
 
 PATTERNS = ("[0-9]{12}", "[a-c]{12}", "[A-F]{10,30}x")
 TOLERANCE = 2e-4  # float32 against float64

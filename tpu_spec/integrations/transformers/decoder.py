@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tpu_spec import torch_devices
-from tpu_spec.arguments import check_logprobs_mode
+from tpu_spec.core.results import VerifyOutput
 from tpu_spec.integrations.transformers import steps
 from tpu_spec.integrations.transformers.causal_lm import CausalLM, Pass, check_model
 from tpu_spec.integrations.transformers.model_check import check_passes
@@ -23,15 +23,15 @@ from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.models.head_checkpoint import HeadTarget
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.weights import WeightReader
 from tpu_spec.proposers import Proposer, adapters
+from tpu_spec.proposers.eagle.checkpoint import HeadTarget
 from tpu_spec.proposers.loading import plan_proposer
-from tpu_spec.results import VerifyOutput
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.outputs import RequestOutput
 from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.sampler.arguments import check_logprobs_mode
 
 _DEFAULT_MAX_MODEL_LEN = 2048
 

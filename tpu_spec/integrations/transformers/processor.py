@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import transformers
 
-from tpu_spec.integrations.public_calls import sample
 from tpu_spec.integrations.transformers import generate_settings
 from tpu_spec.integrations.transformers.seeds import with_seed
 from tpu_spec.metadata import tensors
@@ -15,6 +14,7 @@ from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.torch.public_calls import sample
 
 # What a logits processor cannot do, and what does it.
 _LEFT_TO_GENERATE = {

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.api import sample, verify
+from tpu_spec.core.results import VerifyOutput
 from tpu_spec.integrations.transformers.causal_lm import Output, Pass
 from tpu_spec.metadata.ragged import leading_run
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.proposers import DraftSampler, Proposer, TargetStep
-from tpu_spec.results import VerifyOutput
+from tpu_spec.sampler.api import sample, verify
 
 BLOCK_SIZE = 16  # of a proposer's cache. Each row keeps its own blocks.
 

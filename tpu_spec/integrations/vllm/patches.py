@@ -5,13 +5,13 @@ import functools
 from tpu_inference.logger import init_logger
 
 from tpu_spec.integrations.vllm import admission, decode_loop, drafters, failures, step, warm_up
-from tpu_spec.integrations.vllm.mends import grammars, input_batch, logprobs, ngram, preemption
+from tpu_spec.integrations.vllm.fixes import grammars, input_batch, logprobs, ngram, preemption
 
 
 @functools.cache
 def apply() -> None:
     for part in (admission, step, failures, drafters, decode_loop, warm_up):
         part.install()
-    for mend in (grammars, input_batch, logprobs, ngram, preemption):
-        mend.install()
+    for fix in (grammars, input_batch, logprobs, ngram, preemption):
+        fix.install()
     init_logger("tpu_inference.tpu_spec").info("Sampling and verification are done by tpu-spec.")

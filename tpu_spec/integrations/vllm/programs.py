@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_spec import api
+from tpu_spec.core.results import SampleOutput
 from tpu_spec.integrations.vllm.histories import PADDING_SLOT, Histories
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
-from tpu_spec.results import SampleOutput
+from tpu_spec.sampler import api
 
 ANY_DRAFT = -2
 

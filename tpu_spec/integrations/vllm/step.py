@@ -11,8 +11,8 @@ from tpu_inference.runner import tpu_runner
 from tpu_inference.runner.tpu_runner import TPUModelRunner
 
 from tpu_spec.integrations.vllm import failures
+from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around
-from tpu_spec.integrations.vllm.mends import grammars
 from tpu_spec.integrations.vllm.sampler import Drawn, Sampler, sampler_of
 
 

@@ -10,8 +10,8 @@ from tpu_inference.runner.compilation_manager import CompilationManager
 from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.utils import to_jax_dtype
 
+from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around, switch_off
-from tpu_spec.integrations.vllm.mends import grammars
 from tpu_spec.integrations.vllm.sampler import sampler_of
 
 

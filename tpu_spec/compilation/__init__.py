@@ -1,0 +1,1 @@
+"""Compiling ahead of time, its cache, and the guard against later compiles."""

@@ -1,0 +1,1 @@
+"""What every back end shares: a call, its results, and the noise."""

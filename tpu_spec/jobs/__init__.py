@@ -1,0 +1,1 @@
+"""Batch jobs: JSON Lines, OpenAI's requests, results, and resuming."""

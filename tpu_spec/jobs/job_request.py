@@ -1,0 +1,86 @@
+"""Turns a JSON object, or the command line's one prompt, into the arguments of `Engine.add_request`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tpu_spec.jobs.openai_chat import chat_prompt
+from tpu_spec.jobs.openai_request import OPENAI_FIELDS
+from tpu_spec.jobs.request_keys import refuse_unknown
+from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.models.settings import Settings
+from tpu_spec.runtime.engine import Engine
+from tpu_spec.runtime.grammar import Grammar
+
+_PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+_CHAT_FIELDS = ("tools", "chat_template_kwargs")
+_SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_special_tokens")
+FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *_SAMPLING_FIELDS, *OPENAI_FIELDS)
+
+
+class Request(NamedTuple):
+    prompt: Any
+    params: SamplingParams
+    grammar: Grammar | None
+
+
+def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> Request:
+    """`own`, from `from_openai`, takes precedence over the flags' `defaults`, and those over the model's."""
+    refuse_unknown(own, FIELDS)
+    fields = {name: value for name, value in {**defaults, **own}.items() if value is not None}
+    sampling = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    params = dataclasses.replace(engine.default_sampling_params, **sampling)
+    grammar = _grammar(engine, fields["json_schema"]) if "json_schema" in fields else None
+    prompt = _plain_prompt(fields, engine)
+    if not isinstance(prompt, list):  # a text gets the start token, and a chat what its template writes
+        Settings(own, "It").require({"add_special_tokens": (prompt is not None,)})
+    if prompt is None:
+        if own.get("raw"):
+            raise ValueError("raw is for a prompt. messages always go through the chat template.")
+        return Request(_chat_prompt(fields, defaults, engine), params, grammar)
+    if unused := [name for name in _CHAT_FIELDS if own.get(name)]:
+        raise ValueError(f"{unused[0]} is for the chat template, which this prompt does not go through.")
+    return Request(prompt, params, grammar)
+
+
+def _plain_prompt(fields: Mapping[str, Any], engine: Engine) -> Any:
+    """Returns None for a chat."""
+    given, is_raw = [name for name in _PROMPT_FIELDS if name in fields], fields.get("raw", False)
+    if len(given) != 1:
+        raise ValueError(f"It must have exactly one of the fields {', '.join(_PROMPT_FIELDS)}.")
+    if not isinstance(is_raw, bool):
+        raise ValueError(f"raw must be true or false, not {is_raw!r}.")
+    name, prompt, tokenizer = given[0], fields[given[0]], engine.tokenizer
+    if name == "messages":
+        return None
+    if name == "prompt_token_ids":
+        if not isinstance(prompt, list):
+            raise ValueError("prompt_token_ids must be a list of ids.")
+        return prompt
+    if not isinstance(prompt, str):
+        raise ValueError('prompt must be a text. A chat goes under "messages", ids under "prompt_token_ids".')
+    return prompt if is_raw or not (tokenizer and tokenizer.has_chat_template) else None
+
+
+def _chat_prompt(fields: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> list[int]:
+    messages = fields.get("messages", [{"role": "user", "content": fields.get("prompt")}])
+    if engine.tokenizer is None:
+        raise ValueError("messages needs a tokenizer.json, and the model has none.")
+    variables, shared = (source.get("chat_template_kwargs", {}) for source in (fields, defaults))
+    if variables.get("chat_template", shared.get("chat_template")) != shared.get("chat_template"):
+        # A template is a program, and one that never ends would hold up the other lines.
+        raise ValueError("A line may not set chat_template. Put it in --chat-template-kwargs.")
+    return chat_prompt(
+        engine.tokenizer, messages, fields.get("tools"), shared | variables, engine.max_model_len
+    )
+
+
+def _grammar(engine: Engine, schema: Any) -> Grammar:
+    if not isinstance(schema, dict):
+        raise ValueError("json_schema must be a JSON object.")
+    try:
+        from tpu_spec.integrations.llguidance import JsonSchemaGrammar
+    except ImportError:
+        raise ValueError("A JSON schema needs llguidance. Install it with: pip install llguidance") from None
+    return JsonSchemaGrammar(engine, schema)

@@ -1,0 +1,188 @@
+"""Rewrites a request in OpenAI's form, bare or as a line of a Batch file, with a job's own fields."""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tpu_spec.jobs.request_keys import refuse_unknown, warn_unused
+from tpu_spec.jobs.spelt_values import with_spelt_values_read
+from tpu_spec.models.settings import Settings
+
+_BATCH_FIELDS = ("method", "url", "body")
+# For the provider's routing, speed, billing and records, or for what a result holds anyway.
+_INERT_FIELDS = (
+    "metadata", "model", "prediction", "priority", "prompt_cache_key", "prompt_cache_options",
+    "prompt_cache_retention", "request_id", "return_mm_kwargs", "return_token_ids",
+    "return_tokens_as_token_ids", "safety_identifier", "service_tier", "session_id", "store",
+    "stream_interval", "stream_options", "user",
+)  # fmt: skip
+_OLDER_TOOL_FIELDS = ("functions", "function_call")
+# Not supported, but for the values that ask for what a job does anyway.
+_FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["audio", "chat_template", "moderation", "prompt_embeds", "web_search_options"], ()),
+    **dict.fromkeys(["repetition_detection", "truncate_prompt_tokens", "truncation_side"], ()),
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_regex", "structural_tag"], ()),
+    **dict.fromkeys(["guided_decoding_backend", "guided_whitespace_pattern"], ()),
+    **dict.fromkeys(["bad_words", "logits_processors", "logprob_token_ids"], ([],)),
+    **dict.fromkeys(["ec_transfer_params", "kv_transfer_params", "vllm_xargs"], ({},)),
+    **dict.fromkeys(["media_io_kwargs", "mm_processor_kwargs"], ({},)),
+    **dict.fromkeys(["early_stopping", "echo", "stream", "use_beam_search", "watermarking"], (False,)),
+    **dict.fromkeys(["include_stop_str_in_output", "return_prompt_text", "return_token_offsets"], (False,)),
+    **dict.fromkeys(["include_reasoning", "parallel_tool_calls"], (True,)),
+    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True,)),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "routed_experts_prompt_start": (0,),
+    "suffix": ("",),
+    "thinking_token_budget": (-1,),
+    "tool_choice": ("auto", "none"),
+    "verbosity": ("medium",),
+}
+_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
+_REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SCHEMA_FIELDS = ("json_schema", "response_format", "guided_json", "structured_outputs")
+OPENAI_FIELDS = (
+    *_BATCH_FIELDS, *_INERT_FIELDS, *_OLDER_TOOL_FIELDS, *_FIXED_FIELDS, *_TEMPLATE_FIELDS,
+    *_SCHEMA_FIELDS[1:], "extra_body", "max_completion_tokens", "top_logprobs",
+)  # fmt: skip
+_MIN_TEMPERATURE, _MAX_BIAS = 0.01, 100
+
+
+def from_openai(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Other fields pass as they are. A value of None turns off the flag of that name."""
+    fields = _without_nulls(record)
+    if is_batch_line := bool(fields.keys() & _BATCH_FIELDS):
+        fields = _from_batch_line(fields)
+    fields = with_spelt_values_read(_with_inner(fields, "extra_body"))
+    # To vLLM these say "none".
+    fields = {name: x for name, x in fields.items() if (name, x) not in (("seed", -1), ("tools", []))}
+    if "tools" not in fields:
+        fields.pop("parallel_tool_calls", None)
+    request = Settings(fields, "It")
+    request.require(_FIXED_FIELDS)
+    for name in filter(fields.get, _OLDER_TOOL_FIELDS):
+        warn_unused(f"'tools' has replaced the field {name!r}, which")
+    own = {name: value for name, value in fields.items() if name not in OPENAI_FIELDS}
+    if "max_completion_tokens" in fields:
+        own["max_tokens"] = request.integer("max_completion_tokens")
+    if is_batch_line or "messages" in fields:
+        own |= _within_vllms_bounds(fields)
+    return own | _template_variables(request) | _logprobs(request) | _json_schema(request)
+
+
+def _from_batch_line(line: dict[str, Any]) -> dict[str, Any]:
+    batch = Settings(line, "It")
+    batch.require({"method": ("POST", "post")})
+    url = batch.get("url", "/v1/chat/completions")
+    if not (isinstance(url, str) and url.rstrip("/").endswith("/completions")):
+        batch.refuse("url", "is not supported. Use /v1/chat/completions or /v1/completions")
+    if "body" not in line:
+        raise ValueError('A line of a Batch file must have its request under "body".')
+    fields = _with_inner({name: x for name, x in line.items() if name not in ("method", "url")}, "body")
+    if url.rstrip("/").endswith("/chat/completions") or "prompt" not in fields:
+        return fields
+    prompt = fields["prompt"]
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError(f"prompt holds {len(prompt)} prompts. Give each a line of its own.")
+        prompt = prompt[0]
+    if isinstance(prompt, list) and "prompt_token_ids" not in fields:
+        return _without_nulls(fields | {"prompt": None, "prompt_token_ids": prompt})
+    return {"raw": True} | fields | {"prompt": prompt}
+
+
+def _with_inner(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    inner = _without_nulls(Settings(fields, "It").nested(name).values)
+    outer = {key: value for key, value in fields.items() if key != name}
+    if twice := inner.keys() & outer.keys():
+        raise ValueError(f"It gives {min(twice)!r} twice, in {name} and beside it.")
+    if misplaced := inner.keys() & {"id", "custom_id", name, *_BATCH_FIELDS}:
+        raise ValueError(f"{min(misplaced)!r} belongs at the top of the line, not in {name}.")
+    return outer | inner
+
+
+def _within_vllms_bounds(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Values that are not valid stay as they are, for `SamplingParams` to refuse."""
+
+    def is_finite(value: Any) -> bool:
+        return type(value) in (int, float) and -math.inf < value < math.inf
+
+    bounded: dict[str, Any] = {}
+    if is_finite(fields.get("temperature")) and 0 < fields["temperature"] < _MIN_TEMPERATURE:
+        bounded["temperature"] = _MIN_TEMPERATURE
+    if isinstance(biases := fields.get("logit_bias"), dict):
+        bounded["logit_bias"] = {
+            token: max(-_MAX_BIAS, min(x, _MAX_BIAS)) if is_finite(x) else x for token, x in biases.items()
+        }
+    return bounded
+
+
+def _template_variables(request: Settings) -> dict[str, Any]:
+    given = request.nested("chat_template_kwargs").values
+    variables = {name: value for name, value in given.items() if value not in (None, "auto")}  # as in vLLM
+    if "tools" in variables and "tools" in request.values:
+        raise ValueError("It gives 'tools' twice, in chat_template_kwargs and beside it.")
+    variables |= {name: request.get(name) for name in _TEMPLATE_FIELDS if name in request.values}
+    if "reasoning_effort" in request.values:
+        effort = request.choice("reasoning_effort", None, _REASONING_EFFORTS)
+        variables |= {} if "enable_thinking" in given else {"enable_thinking": effort != "none"}
+    return {"chat_template_kwargs": variables}
+
+
+def _logprobs(request: Settings) -> dict[str, Any]:
+    wanted, count = request.get("logprobs"), request.integer("top_logprobs", 0, low=0)
+    if count and wanted != 1:
+        request.refuse("top_logprobs", 'needs "logprobs": true')
+    return {"logprobs": count if wanted else None} if count or isinstance(wanted, bool) else {}
+
+
+def _json_schema(request: Settings) -> dict[str, Any]:
+    schemas = {name: _schema_under(request, name) for name in _SCHEMA_FIELDS if name in request.values}
+    given = [name for name, schema in schemas.items() if schema is not None]
+    if len(given) > 1:
+        raise ValueError(f"It has both {given[0]} and {given[1]}. Keep one.")
+    return {"json_schema": schemas[given[0]] if given else None} if schemas else {}
+
+
+def _schema_under(request: Settings, name: str) -> Any:
+    """Returns None for plain text."""
+    if name not in ("response_format", "structured_outputs"):
+        return _unwrapped(name, request.get(name))
+    wanted = request.nested(name)
+    given = _without_nulls(wanted.values)
+    if name == "response_format":
+        kind = wanted.choice("type", None, ("text", "json_object", "json_schema"))
+        if kind == "json_schema":
+            return _unwrapped(name, given)
+        refuse_unknown(given, ["type"], f"a {name} of the type {kind}")
+        return {"type": "object"} if kind == "json_object" else None
+    # The JSON has no free whitespace either way.
+    wanted.require(dict.fromkeys(given.keys() - {"json", "json_object", "disable_any_whitespace"}, (False,)))
+    if wanted.flag("json_object") == ("json" in given):
+        raise ValueError(f'{name} must have one of "json" and "json_object".')
+    return _unwrapped(f"{name}.json", given.get("json", {"type": "object"}))
+
+
+def _unwrapped(where: str, schema: Any) -> Any:
+    """Returns the schema that a JSON text, a `response_format` or OpenAI's wrapper holds."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if (held := json.loads(schema)) is not None:
+            schema = held
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("type") == "json_schema":
+        schema = {key: value for key, value in schema.items() if key != "type"}
+        if not schema:
+            raise ValueError(f'{where} must have its schema under "json_schema".')
+    for key in ("json_schema", "schema"):
+        if schema.get(key) is not None:
+            refuse_unknown(_without_nulls(schema), (key, "name", "description", "strict"), where)
+            return _unwrapped(f"{where}.{key}", schema[key])
+    return schema
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Drafters that guess a whole block in one pass: DFlash and DSpark."""

@@ -1,0 +1,1 @@
+"""EAGLE, EAGLE-3 and MTP heads."""

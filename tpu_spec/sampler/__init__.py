@@ -1,0 +1,1 @@
+"""The public calls, and the back ends that run them."""

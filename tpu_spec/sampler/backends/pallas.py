@@ -1,0 +1,155 @@
+"""The back end for a TPU. XLA draws only what the kernel has no room for: huge rows, or 129+ logprobs."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpu_spec.core.call import Call, Options
+from tpu_spec.core.noise import LANES
+from tpu_spec.core.results import Answer, Logprobs
+from tpu_spec.metadata.draw_params import Status
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists
+from tpu_spec.pallas_kernels.block import ROWS
+from tpu_spec.pallas_kernels.draw import Memory, draw
+from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
+from tpu_spec.sampler.backends import chunks, pallas_masks, xla
+from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
+from tpu_spec.sampler.backends.interface import Backend
+from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces
+from tpu_spec.sampler.backends.xla import whole_rows
+from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_pass
+
+
+def _run(call: Call, options: Options, *, interpret: bool) -> Answer:
+    batch = Batch.of(call, options)
+    if options.keeps_logits and not _fits_vmem(batch, options):
+        return whole_rows.draw_drafts(batch, options)._replace(num_fallbacks=jnp.ones(len(batch), jnp.int32))
+    drawn, kept_logits = _draw(batch, options, interpret)
+    return answer_of(drawn, call)._replace(kept_logits=kept_logits)
+
+
+def _draw(batch: Batch, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
+    if not _fits_vmem(batch, options):
+        return xla.draw_rows(batch, options)._replace(
+            is_fallback=batch.rows.is_wanted.astype(jnp.int32)
+        ), None
+    drawn, kept_logits = map_pieces(lambda x: _launch(x, options, interpret), batch, options, interpret)
+    if batch.meta.capacities.max_logprobs <= LANES or options.is_draft:
+        return drawn, kept_logits
+    # Small chunks suit the few rows that fall back, and compile several times faster.
+    multiple = batch.rows_per_request
+    most = chunks.rows_per_chunk(options.max_chunk_bytes, options.vocab_size, batch.meta, multiple)
+    size = min(most, max(ROWS // multiple, 1) * multiple)
+    draw_chunk = functools.partial(whole_rows.draw_chunk, batch, options)
+    finished = chunks.map_chunks(draw_chunk, drawn, drawn.is_fallback != 0, size, multiple)
+    return finished._replace(is_fallback=drawn.is_fallback), None
+
+
+def _variant(batch: Batch, options: Options) -> Variant:
+    return Variant(
+        vocab_size=options.vocab_size,
+        history_capacity=lists_of(batch).output_ids.shape[1],
+        logprobs_mode=None if options.is_draft else options.logprobs_mode,
+        is_block=batch.draft_logits is not None and options.method == "block",
+        keeps_logits=options.keeps_logits,
+    )
+
+
+def _fits_vmem(batch: Batch, options: Options) -> bool:
+    dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
+    return Memory.of(dtypes, lists_of(batch), _variant(batch, options)) is not None
+
+
+def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
+    """The results mean nothing in a fallback row."""
+    batch, rows, variant = piece.batch, piece.batch.rows, _variant(piece.batch, options)
+    num_drafts, num_positions = batch.drafts.shape[1], len(piece.logits)
+    row_meta, drafts = batch.for_each_row((batch.meta, batch.drafts))
+    settings = settings_of(row_meta)
+    is_fallback = rows.is_wanted & (settings.num_logprobs > LANES)
+    adjustments = Adjustments(*(getattr(settings, name) for name in Adjustments._fields))
+    is_earlier = (jnp.arange(num_drafts) < rows.offset[:, None]) & (settings.has_penalties != 0)[:, None]
+    lists = lists_of(batch)
+    if batch.is_ragged or num_positions <= num_drafts:
+        lists = _lists_of_rows(lists, batch, jnp.any(adjustments.are_on()))
+
+    def run_kernel(bans_stops: jax.Array) -> tuple[Results, jax.Array | None]:
+        is_masked = pallas_masks.is_masked(batch, bans_stops)
+        banned = pallas_masks.banned_bits(
+            batch, bans_stops, options.vocab_size, is_needed=is_masked.any(), num_positions=num_positions
+        )
+        work = Work(
+            params=rows.params,
+            is_wanted=(rows.is_wanted & ~is_fallback).astype(jnp.int32),
+            is_masked=is_masked.astype(jnp.int32),
+            num_logprobs=settings.num_logprobs,
+            adjustments=adjustments,
+            earlier_drafts=tuple(jnp.where(is_earlier, drafts, -1).T),
+            draft=None
+            if piece.draft_logits is None
+            else jnp.where(rows.draft < options.vocab_size, rows.draft, -1),
+        )
+        arrays = piece.logits, work, lists, banned, piece.draft_logits, piece.first_request
+        return draw(*arrays, variant=variant, interpret=interpret)
+
+    results, kept_logits = _until_a_token_is_left(run_kernel, settings.min_tokens_left > rows.offset)
+    token_ids, logprobs = results.token_ids, results.logprobs
+    sampled, rank = logprobs.sampled[0], logprobs.rank[0]
+    if variant.is_block:
+        is_accepted = is_before_last_to_pass(results.passes, rows, num_drafts + 1)
+        of_draft = rows.draft, logprobs.sampled[1], logprobs.rank[1]
+        token_ids, sampled, rank = jax.tree.map(
+            functools.partial(jnp.where, is_accepted), of_draft, (token_ids, sampled, rank)
+        )
+    fitted = _fit(Logprobs(sampled, rank, logprobs.top_token_ids, logprobs.top_logprobs), batch.meta)
+    return Drawn(token_ids, fitted, is_fallback.astype(jnp.int32)), kept_logits
+
+
+def _until_a_token_is_left(run_kernel: Any, bans_stops: jax.Array) -> Any:  # bool[R]
+    """`min_tokens` gives way where it would leave no token, which only the kernel can find out."""
+
+    def attempt(state: tuple[Any, jax.Array, Any]) -> tuple[Any, jax.Array, Any]:
+        outputs = run_kernel(state[1])
+        gives_way = state[1] & (outputs[0].token_ids == -Status.NO_TOKEN_LEFT)
+        return gives_way.any(), state[1] & ~gives_way, outputs
+
+    nothing = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(run_kernel, bans_stops))
+    return lax.while_loop(lambda state: state[0], attempt, (True, bans_stops, nothing))[2]
+
+
+def _lists_of_rows(lists: Lists, batch: Batch, is_needed: jax.Array) -> Lists:
+    """Gives each row its request's lists."""
+    return lax.cond(
+        is_needed,
+        lambda: batch.for_each_row(lists),
+        lambda: Lists(*(lax.empty((len(batch), x.shape[1]), x.dtype) for x in lists)),
+    )
+
+
+def _fit(logprobs: Logprobs, meta: TPUSupportedSamplingMetadata) -> Logprobs:
+    """Cuts or pads the kernel's 128 top logprobs to the capacity."""
+    padding = ((0, 0, 0), (0, meta.capacities.max_logprobs - LANES, 0))
+    return logprobs._replace(
+        top_token_ids=lax.pad(logprobs.top_token_ids, jnp.int32(-1), padding),
+        top_logprobs=lax.pad(logprobs.top_logprobs, jnp.float32(-jnp.inf), padding),
+    )
+
+
+def _backend(*, interpret: bool) -> Backend:
+    return Backend(
+        name="pallas",
+        parameters=frozenset(
+            {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
+            | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
+            | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
+        ),
+        run=functools.partial(_run, interpret=interpret),
+        draw_rows=lambda batch, options: _draw(batch, options, interpret)[0],
+    )
+
+
+COMPILED, INTERPRETED = _backend(interpret=False), _backend(interpret=True)

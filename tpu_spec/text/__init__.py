@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, and turning tokens back into text."""

@@ -1,0 +1,1 @@
+"""Tensors in and out, with one file for each kind of device."""

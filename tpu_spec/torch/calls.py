@@ -1,0 +1,42 @@
+"""Lets the public functions take torch tensors, without importing torch for callers who have none."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from tpu_spec.metadata import tensors
+from tpu_spec.torch.arguments import holds_tensors, run
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+def accepting_tensors(function: Callable[P, Result]) -> Callable[P, Result]:
+    """Wraps `function`: if its first argument is a tensor, it runs on that device and gives tensors."""
+    name, signature = function.__name__, inspect.signature(function)
+    parameters = signature.parameters.values()
+    defaults = {p.name: None if p.default is p.empty else p.default for p in parameters}
+    required = tuple(p.name for p in parameters if p.default is p.empty)
+    positional = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+        if "torch" not in sys.modules or not any(map(holds_tensors, (*args, *kwargs.values()))):
+            return function(*args, **kwargs)
+        # By hand, because `signature.bind` takes a tenth of a whole call on a GPU.
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        arguments: dict[str, Any] = defaults | given
+        is_complete = len(args) >= len(required) or all(key in given for key in required)
+        if not is_complete or len(given) != len(args) + len(kwargs) or len(arguments) != len(defaults):
+            signature.bind(*args, **kwargs)  # raises
+        if tensors.is_being_compiled(arguments[positional[0]]):
+            from tpu_spec.torch import operators
+
+            if (results := operators.call(name, arguments)) is not None:
+                return results
+        return tensors.call_uncompiled(run, function, arguments)
+
+    call.__module__ = "tpu_spec"  # where pickle and help() find it
+    return call
