@@ -1,20 +1,14 @@
 """Turns a serving engine's flat token rows into the dense drafts that `verify` takes."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from tpu_spec.core.jax_settings import in_32_bits
+from tpu_spec.core.results import GatheredDrafts
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import as_integers
-
-
-class GatheredDrafts(NamedTuple):
-    draft_token_ids: jax.Array  # i32[B, K]; -1 is "no draft"
-    positions: jax.Array  # i32[B]: where each request's first token is drawn
-    in_prefill: jax.Array  # bool[B]: the prompt goes on, so nothing is drawn
 
 
 def gather_drafts(

@@ -192,7 +192,9 @@ def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, 
 def test_wrong_logprobs_fail_the_check():
     trial = next(trial for trial in check.device_check.trials([8], 200) if trial.name == "everything")
     shifted = [
-        output._replace(logprobs=output.logprobs._replace(sampled=output.logprobs.sampled - 0.1))
+        dataclasses.replace(
+            output, logprobs=dataclasses.replace(output.logprobs, sampled=output.logprobs.sampled - 0.1)
+        )
         for output in check.device_check.reference_outputs(trial)
     ]
     assert check.device_check.run_trial(trial, "xla", shifted).num_different == 32

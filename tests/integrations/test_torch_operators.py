@@ -40,6 +40,7 @@ def test_a_whole_step_is_one_graph_for_any_requests():
         assert jax.tree.structure(results) == jax.tree.structure(expected)
         torch.testing.assert_close(jax.tree.leaves(results), jax.tree.leaves(expected), rtol=0, atol=0)
     assert counter.frame_count == 1
+    assert torch.utils._pytree.tree_leaves(results[:3]) == jax.tree.leaves(results[:3])
 
     # The shape functions promise what the calls give.
     (graph,) = counter.graphs

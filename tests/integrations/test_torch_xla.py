@@ -123,7 +123,7 @@ def test_a_kernel_is_used_if_it_draws_right_through_torch_xla(draw_on_a_tpu, mon
         answer = xla.BACKEND.run(call, options)
         # The probe has no padding rows, so this shows the kernel in the result without failing it.
         token_ids = answer.output.token_ids + error + 100 * (1 - settings_of(call.meta).is_request)
-        return answer._replace(output=answer.output._replace(token_ids=token_ids))
+        return answer._replace(output=dataclasses.replace(answer.output, token_ids=token_ids))
 
     monkeypatch.setitem(choice.BACKENDS["pallas"], "tpu", dataclasses.replace(pallas.COMPILED, run=kernel))
     _, drawn, best = draw_on_a_tpu(18 + error)

@@ -125,7 +125,9 @@ def test_coupled_emits_what_sample_would_with_every_parameter_on(implementation)
         result = verify(logits, drafts, meta, positions, grammar_bitmask=masks, implementation=implementation)
         is_emitted = np.arange(DRAFTS + 1) <= first_wrong[:, None]
         np.testing.assert_array_equal(result.token_ids, np.where(is_emitted, expected.token_ids, -1))
-        for actual, wanted in zip(result.logprobs, expected.logprobs, strict=True):
+        for actual, wanted in zip(
+            jax.tree.leaves(result.logprobs), jax.tree.leaves(expected.logprobs), strict=True
+        ):
             np.testing.assert_allclose(actual[is_emitted], wanted[is_emitted], atol=1e-5)
         num_accepted += first_wrong.sum()
     assert num_accepted > 20

@@ -1,12 +1,15 @@
-"""What `sample` and `verify` return. Callers unpack these, so they gain no fields."""
+"""What the public calls return. Callers read the fields by name, so a result can gain one."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 
-class Logprobs(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Logprobs:
     """Logprobs of drawn tokens. `...` is the shape of the token ids, and N is `Capacities.max_logprobs`.
 
     What a request did not ask for, or has no token for, holds a logprob of -inf, rank 0 and id -1.
@@ -32,13 +35,17 @@ class Logprobs(NamedTuple):
         return jax.tree.map(jnp.where, masks, self, self.empty(is_wanted.shape, self.top_logprobs.shape[-1]))
 
 
-class SampleOutput(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SampleOutput:
     token_ids: jax.Array  # i32[B]; -1 where the row failed
     status: jax.Array  # i32[B]: a `Status`, 0 for ok
     logprobs: Logprobs  # [B] and [B, N]
 
 
-class VerifyOutput(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class VerifyOutput:
     token_ids: jax.Array  # i32[B, K + 1], padded with -1
     logprobs: Logprobs  # [B, K + 1] and [B, K + 1, N]
     num_sampled: jax.Array  # i32[B]: the tokens emitted
@@ -51,6 +58,14 @@ class VerifyOutput(NamedTuple):
         slots, zeros = (*shape, num_drafts + 1), jnp.zeros(shape, jnp.int32)
         logprobs = Logprobs.empty(slots, max_logprobs)
         return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GatheredDrafts:
+    draft_token_ids: jax.Array  # i32[B, K]; -1 is "no draft"
+    positions: jax.Array  # i32[B]: where each request's first token is drawn
+    in_prefill: jax.Array  # bool[B]: the prompt goes on, so nothing is drawn
 
 
 class Answer(NamedTuple):

@@ -183,7 +183,8 @@ class FusedStep:
             weights, last[:, None], no_drafts, requests, grammar_bitmask, is_done
         )
         is_known = is_done & (known_tokens >= 0)
-        result = result._replace(
+        result = dataclasses.replace(
+            result,
             token_ids=jnp.where(is_known[:, None], known_tokens[:, None], result.token_ids),
             num_sampled=jnp.where(is_known, 1, result.num_sampled),
             num_rejected=jnp.where(is_known, 0, result.num_rejected),

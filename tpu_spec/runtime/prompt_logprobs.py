@@ -1,5 +1,6 @@
 """The logprobs of tokens that are given, for `prompt_logprobs`."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -44,12 +45,15 @@ def _score(logits: jax.Array, token_ids: jax.Array, num_top: jax.Array, max_top:
         rest, scores = carry
         best, best_id = rest.max(axis=1, keepdims=True), rest.argmax(axis=1, keepdims=True)
         is_entry = (jnp.arange(max_top) == place) & (place < num_top[:, None]) & (best > -jnp.inf)
-        return jnp.where(ids == best_id, -jnp.inf, rest), scores._replace(
+        return jnp.where(ids == best_id, -jnp.inf, rest), dataclasses.replace(
+            scores,
             top_token_ids=jnp.where(is_entry, best_id, scores.top_token_ids),
             top_logprobs=jnp.where(is_entry, best - log_total, scores.top_logprobs),
         )
 
-    scores = Logprobs.empty(token_ids.shape, max_top)._replace(
-        sampled=(chosen - log_total)[:, 0], rank=(logits >= chosen).sum(axis=1, dtype=jnp.int32)
+    scores = dataclasses.replace(
+        Logprobs.empty(token_ids.shape, max_top),
+        sampled=(chosen - log_total)[:, 0],
+        rank=(logits >= chosen).sum(axis=1, dtype=jnp.int32),
     )
     return lax.fori_loop(0, num_top.max(), add_best, (logits, scores))[1]

@@ -23,7 +23,11 @@ def accepting_tensors(function: Callable[P, Result]) -> Callable[P, Result]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-        if "torch" not in sys.modules or not any(map(holds_tensors, (*args, *kwargs.values()))):
+        if "torch" not in sys.modules:
+            return function(*args, **kwargs)
+        import tpu_spec.torch.pytrees  # noqa: F401
+
+        if not any(map(holds_tensors, (*args, *kwargs.values()))):
             return function(*args, **kwargs)
         # By hand, because `signature.bind` takes a tenth of a whole call on a GPU.
         given = dict(zip(positional, args, strict=False)) | kwargs

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import torch
 
 from tpu_spec.core.call import DEFAULT_CHUNK_BYTES, Call, Options
+from tpu_spec.core.results import GatheredDrafts
 from tpu_spec.metadata import tensors
 from tpu_spec.metadata.layout import Tables
-from tpu_spec.metadata.ragged import GatheredDrafts
 from tpu_spec.metadata.sampling_metadata import (
     TPUSupportedSamplingMetadata,
     capacity_sizes_of,

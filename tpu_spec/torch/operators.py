@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import torch
 
-from tpu_spec.core.results import Logprobs, SampleOutput, VerifyOutput
+from tpu_spec.core.results import GatheredDrafts, Logprobs, SampleOutput, VerifyOutput
 from tpu_spec.metadata import ragged
 from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.sampling_metadata import (
@@ -20,6 +20,7 @@ from tpu_spec.metadata.sampling_metadata import (
     tables_of,
 )
 from tpu_spec.sampler import api
+from tpu_spec.torch.arguments import run
 
 # The parameters that an operator takes. "meta" travels as its tensors, vocabulary size and capacities.
 _KINDS = {
@@ -62,7 +63,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
         return SampleOutput(results[0], results[1], Logprobs(*results[2:]))
     if name == "verify":
         return VerifyOutput(results[0], Logprobs(*results[1:5]), *results[5:])
-    return ragged.GatheredDrafts(*results) if name == "gather_drafts" else results[0]
+    return GatheredDrafts(*results) if name == "gather_drafts" else results[0]
 
 
 def _fits(value: Any, kind: str | None) -> bool:
@@ -86,11 +87,11 @@ def _register(function: Callable[..., Any], empty_results: Callable[[dict[str, A
             )
         return arguments
 
-    def run(*values: Any) -> list[torch.Tensor]:
+    def compute(*values: Any) -> list[torch.Tensor]:
         return jax.tree.leaves(run(function, named(values)))
 
     operator = torch.library.custom_op(
-        f"tpu_spec::{function.__name__}", run, mutates_args=(), schema=f"({schema}) -> Tensor[]"
+        f"tpu_spec::{function.__name__}", compute, mutates_args=(), schema=f"({schema}) -> Tensor[]"
     )
     operator.register_fake(lambda *values: jax.tree.leaves(empty_results(named(values))))
 
@@ -124,10 +125,10 @@ def _empty_processed(arguments: dict[str, Any]) -> torch.Tensor:
     return logits.new_empty((meta.padded_num_reqs, meta.vocab_size or logits.shape[-1]), dtype=torch.float32)
 
 
-def _empty_drafts(arguments: dict[str, Any]) -> ragged.GatheredDrafts:
+def _empty_drafts(arguments: dict[str, Any]) -> GatheredDrafts:
     positions = _integers(arguments["input_ids"], arguments["prefill_lens"].shape[0])
     drafts = _integers(positions, positions.shape[0], arguments["num_speculative_tokens"])
-    return ragged.GatheredDrafts(drafts, positions, positions.bool())
+    return GatheredDrafts(drafts, positions, positions.bool())
 
 
 _register(api.sample, _empty_sample)

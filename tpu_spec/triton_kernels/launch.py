@@ -131,7 +131,9 @@ def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batc
 
 
 def _output(results: Any, options: Options) -> Output:
-    logprobs = LogprobsOutput._make([*results.logprobs, results.logprobs.top_logprobs.shape[-1]])
+    logprobs = LogprobsOutput._make(
+        [*jax.tree.leaves(results.logprobs), results.logprobs.top_logprobs.shape[-1]]
+    )
     counts = (results.num_sampled, results.num_rejected) if options.method else (None, None)
     return Output(results.token_ids, results.status, logprobs, *counts)
 

@@ -1,5 +1,6 @@
 """Runs a back end on a mesh. The chips share out the rows, and trade their columns for whole rows."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -138,7 +139,8 @@ def _as_dense(run_dense: Callable[[Call], Answer], call: Call) -> Answer:
     )
     has_failed, output = is_live & is_misshapen, answer.output
     is_reached = has_failed & (settings_of(call.meta).max_tokens_left > 0)
-    output = output._replace(
+    output = dataclasses.replace(
+        output,
         num_rejected=jnp.where(has_failed, (drafts >= 0).sum(axis=1) + 1, output.num_rejected),
         status=jnp.where(is_reached, Status.TOO_MANY_ROWS, output.status),
     )

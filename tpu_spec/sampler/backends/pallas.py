@@ -1,5 +1,6 @@
 """The back end for a TPU. XLA draws only what the kernel has no room for: huge rows, or 129+ logprobs."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -133,7 +134,8 @@ def _lists_of_rows(lists: Lists, batch: Batch, is_needed: jax.Array) -> Lists:
 def _fit(logprobs: Logprobs, meta: TPUSupportedSamplingMetadata) -> Logprobs:
     """Cuts or pads the kernel's 128 top logprobs to the capacity."""
     padding = ((0, 0, 0), (0, meta.capacities.max_logprobs - LANES, 0))
-    return logprobs._replace(
+    return dataclasses.replace(
+        logprobs,
         top_token_ids=lax.pad(logprobs.top_token_ids, jnp.int32(-1), padding),
         top_logprobs=lax.pad(logprobs.top_logprobs, jnp.float32(-jnp.inf), padding),
     )

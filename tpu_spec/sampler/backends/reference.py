@@ -321,15 +321,16 @@ def _uniform(key: Key) -> float:
 def _empty_output(call: Call) -> Any:
     slots = (call.num_requests, call.num_drafts + 1)
     top = (*slots, call.meta.capacities.max_logprobs)
-    logprobs = (np.full(slots, -np.inf, np.float32), np.zeros(slots, np.int32))
-    logprobs += (np.full(top, -1, np.int32), np.full(top, -np.inf, np.float32))  # type: ignore[assignment]
+    logprobs: Any = (np.full(slots, -np.inf, np.float32), np.zeros(slots, np.int32))
+    logprobs += (np.full(top, -1, np.int32), np.full(top, -np.inf, np.float32))
+    token_ids: Any = np.full(slots, -1, np.int32)
     counts = np.zeros((3, call.num_requests), np.int32)
-    return VerifyOutput._make([np.full(slots, -1, np.int32), Logprobs._make(logprobs), *counts])
+    return VerifyOutput(token_ids, Logprobs(*logprobs), *counts)
 
 
 def _as_called(output: VerifyOutput, options: Options) -> SampleOutput | VerifyOutput:
     if options.method is not None:
         return output
     return SampleOutput(
-        output.token_ids[:, 0], output.status, Logprobs._make(x[:, 0] for x in output.logprobs)
+        output.token_ids[:, 0], output.status, jax.tree.map(lambda x: x[:, 0], output.logprobs)
     )
