@@ -9,7 +9,7 @@ import numpy as np
 
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS, HostBatch
-from tpu_spec.metadata.params import SamplingParams, has_penalties
+from tpu_spec.metadata.params import SamplingParams, output_readers
 
 _PROCESS_KEY = secrets.token_bytes(16)
 _PENALTY_FIELDS = {
@@ -39,7 +39,7 @@ def read_input_batch(
         try:
             lists = _read_lists(input_batch, row)
             params = SamplingParams(temperature=0 if temperature <= 0 else temperature, **scalars, **lists)
-            reads_outputs = has_penalties(params) or params.bad_words_token_ids or params.min_tokens
+            reads_outputs = output_readers(params)
             batch.add(
                 row,
                 params,

@@ -1,15 +1,16 @@
 """The arrays that hold a batch of requests. Their shapes follow from the capacities alone."""
 
+import collections
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tpu_spec.metadata.params import parse_integer
+from tpu_spec.metadata.params import PARAMETERS, parse_integer
 
 NO_LIMIT = int(np.iinfo(np.int32).max)
 # A bad word's entry keeps its token id below this bit, and its place in the word above it.
@@ -47,34 +48,37 @@ def capacities_of(sizes: tuple[int, ...]) -> Capacities:
     return Capacities(**dict(zip(names, sizes, strict=True)))
 
 
-class Settings(NamedTuple):
-    """Each request's scalars, all [B]. They travel as the columns of one int32 table."""
-
-    temperature: jax.Array  # f32; <= 0 is greedy
-    top_p: jax.Array  # f32
-    min_p: jax.Array  # f32
-    repetition_penalty: jax.Array  # f32
-    frequency_penalty: jax.Array  # f32
-    presence_penalty: jax.Array  # f32
-    top_k: jax.Array  # i32, like all that follow
-    seed_low: jax.Array
-    seed_high: jax.Array
-    is_request: jax.Array  # 0 for padding
-    num_logprobs: jax.Array  # -1 for none
-    num_biases: jax.Array
-    has_allowed_ids: jax.Array
-    num_bad_word_tokens: jax.Array
-    has_penalties: jax.Array
-    min_tokens_left: jax.Array
-    max_tokens_left: jax.Array  # NO_LIMIT without `max_tokens`
-    num_distinct_outputs: jax.Array  # past the capacity once the history has overflowed
-    position: jax.Array  # the next token's index in its sequence: the length of the prompt and the output
-
-
-COLUMN = {name: index for index, name in enumerate(Settings._fields)}
-NUM_FLOAT_COLUMNS = COLUMN["top_k"]
+# The parameters that are plain numbers. A temperature of 0 or less is greedy.
+FLOAT_PARAMETERS, INTEGER_PARAMETERS = (
+    [name for name, parameter in PARAMETERS.items() if parameter.has_column and parameter.value_type is kind]
+    for kind in (float, int)
+)
+# The integers that are worked out from a request and its history.
+_DERIVED_COLUMNS = (
+    "seed_low",
+    "seed_high",
+    "is_request",  # 0 for padding
+    "num_logprobs",  # -1 for none
+    "num_biases",
+    "has_allowed_ids",
+    "num_bad_word_tokens",
+    "has_penalties",
+    "min_tokens_left",
+    "max_tokens_left",  # NO_LIMIT without `max_tokens`
+    "num_distinct_outputs",  # past the capacity once the history has overflowed
+    "position",  # the next token's index in its sequence: the length of the prompt and the output
+)
+COLUMN = {name: i for i, name in enumerate((*FLOAT_PARAMETERS, *INTEGER_PARAMETERS, *_DERIVED_COLUMNS))}
+NUM_FLOAT_COLUMNS = len(FLOAT_PARAMETERS)
 # The stop token ids, padded with -1, fill the table from this column on.
 FIRST_STOP_COLUMN = len(COLUMN)
+_Columns: Any = cast(Any, collections.namedtuple("_Columns", COLUMN))
+
+
+class Settings(_Columns):
+    """Each request's scalars, f32[B] or i32[B]. They travel as the columns of one int32 table."""
+
+    __slots__ = ()
 
 
 class Tables(NamedTuple):

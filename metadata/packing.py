@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_spec.metadata import layout, tensors
+from tpu_spec.metadata import layout
 from tpu_spec.metadata.layout import FIRST_STOP_COLUMN, NO_LIMIT, Capacities
 from tpu_spec.metadata.params import (
     FLOAT32_MAX,
@@ -18,6 +18,17 @@ from tpu_spec.metadata.params import (
 )
 
 DEFAULT_SAMPLING_PARAMS = {"temperature": -1.0, "min_p": 0.0, "top_k": 0, "top_p": 1.0}
+
+
+def _plain_columns(params: SamplingParams) -> dict[str, float]:
+    columns = {}
+    for name in (*layout.FLOAT_PARAMETERS, *layout.INTEGER_PARAMETERS):
+        value = getattr(params, name)
+        columns[name] = -1 if value is None else min(value, NO_LIMIT) if type(value) is int else value
+    return columns
+
+
+_DEFAULT_COLUMNS = _plain_columns(SamplingParams())
 
 
 class HostBatch:
@@ -41,18 +52,16 @@ class HostBatch:
         self.packed[:, FIRST_STOP_COLUMN:] = -1
         self.write(
             slice(None),
-            **DEFAULT_SAMPLING_PARAMS,
-            repetition_penalty=1.0,
+            **_DEFAULT_COLUMNS | DEFAULT_SAMPLING_PARAMS,
             num_logprobs=-1,
             max_tokens_left=NO_LIMIT,
         )
 
-    def column(self, name: str) -> np.ndarray:  # [B], a view
-        return tensors.column(self.packed, name)
-
     def write(self, rows: int | slice, **settings: Any) -> None:
+        floats = self.packed.view(np.float32)
         for name, value in settings.items():
-            self.column(name)[rows] = value
+            column = layout.COLUMN[name]
+            (floats if column < layout.NUM_FLOAT_COLUMNS else self.packed)[rows, column] = value
 
     def add(
         self,
@@ -78,12 +87,10 @@ class HostBatch:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         # A greedy row holds no seed, so that greedy batches are equal and share their device arrays.
         seed_low, seed_high = seed_words(seed if params.temperature else 0)
+        positive = {"temperature": normal_float32(params.temperature), "top_p": normal_float32(params.top_p)}
         self.write(
             row,
-            temperature=normal_float32(params.temperature),
-            top_p=normal_float32(params.top_p),
-            min_p=params.min_p,
-            top_k=min(params.top_k, NO_LIMIT),
+            **_plain_columns(params) | positive,
             seed_low=seed_low,
             seed_high=seed_high,
             is_request=1,
@@ -93,7 +100,9 @@ class HostBatch:
         self._add_stop_tokens(row, params.stop_token_ids or (), () if params.ignore_eos else eos_token_ids)
         if has_penalties(params):
             prompt = parse_token_ids("prompt_token_ids", prompt_token_ids, self._id_limit)
-            self._add_penalties(row, params, prompt)
+            if params.repetition_penalty != 1:
+                self._fill("in_prompt", row, self._bitmask(prompt))
+            self.write(row, has_penalties=1)
         if params.logit_bias:
             self._check_capacity("logit_bias", len(params.logit_bias), "max_logit_bias")
             self._fill("bias_ids", row, parse_token_ids("logit_bias", [*params.logit_bias], self._id_limit))
@@ -129,17 +138,6 @@ class HostBatch:
         stops.update(parse_token_ids("eos_token_ids", eos_token_ids, self._id_limit).tolist())
         self._check_capacity("stop_token_ids, with eos_token_ids,", len(stops), "max_stop_token_ids")
         self.packed[row, FIRST_STOP_COLUMN : FIRST_STOP_COLUMN + len(stops)] = sorted(stops)
-
-    def _add_penalties(self, row: int, params: SamplingParams, prompt: np.ndarray) -> None:
-        if params.repetition_penalty != 1:
-            self._fill("in_prompt", row, self._bitmask(prompt))
-        self.write(
-            row,
-            has_penalties=1,
-            repetition_penalty=params.repetition_penalty,
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
-        )
 
     def _add_bad_words(self, row: int, words: Sequence[Sequence[int]]) -> None:
         name = "bad_words_token_ids"

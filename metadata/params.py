@@ -1,4 +1,8 @@
-"""One request's sampling parameters, checked and put in one canonical form."""
+"""One request's sampling parameters, checked and put in one canonical form.
+
+A field of `SamplingParams` is a parameter's only declaration. Its column, its command-line flag, its field in
+a job's line and its field in vLLM all follow from `PARAMETERS`.
+"""
 
 import dataclasses
 import itertools
@@ -6,8 +10,9 @@ import math
 import numbers
 import reprlib
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -19,51 +24,6 @@ MAX_STOP_LENGTH = 4096  # characters
 MAX_ALLOWED_IDS = 1 << 23  # the largest vocabulary
 # For the other lists of ids. `Capacities` sets a batch's own, lower limits.
 MAX_LISTED_IDS = 1 << 18
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How one request picks its tokens. docs/sampling.md defines each field.
-
-    Values are taken as people write them: `None` means the default, NumPy scalars and arrays count as
-    numbers and lists, and `logit_bias` may have the string keys of a JSON object. `n` and `prompt_logprobs`
-    are for `Engine` alone: see docs/engine.md.
-
-    Raises:
-        ValueError: for a value that cannot be honoured, or a list past its limit. It names the field.
-    """
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words_token_ids: Sequence[Sequence[int]] | None = None
-    min_tokens: int = 0
-    max_tokens: int | None = None
-    stop_token_ids: Sequence[int] | None = None
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    n: int = 1
-    prompt_logprobs: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, parse in _PARSERS.items():
-            value = getattr(self, name)
-            parsed = getattr(SamplingParams, name) if value is None else parse(name, value)
-            object.__setattr__(self, name, parsed)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} must not exceed max_tokens={self.max_tokens}.")
-
-
-def has_penalties(params: SamplingParams) -> bool:
-    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
 
 
 def parse_integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
@@ -120,6 +80,10 @@ def _number(rule: str, holds: Callable[[Any], bool]) -> Callable[[str, Any], flo
     return parse
 
 
+def _integer(low: float = 0, high: float = math.inf) -> Callable[[str, Any], int]:
+    return lambda name, value: parse_integer(name, value, low, high)
+
+
 def _ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
     items = parse_list(name, value, limit)
     if set(map(type, items)) <= {int} and min(items, default=0) >= 0:  # the usual case has no Python loop
@@ -131,6 +95,10 @@ def _non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[
     if not (ids := _ids(name, value, limit)):
         raise ValueError(f"{name} must hold at least one token id.")
     return ids
+
+
+def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
+    return _non_empty_ids(name, value, MAX_ALLOWED_IDS)
 
 
 def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
@@ -172,24 +140,113 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "temperature": _number("that is finite and at least 0", lambda x: 0 <= x <= sys.float_info.max),
-    "top_k": lambda name, value: parse_integer(name, value, low=-1),
-    "top_p": _number("above 0 and at most 1", lambda x: 0 < x <= 1),
-    "min_p": _number("from 0 to 1", lambda x: 0 <= x <= 1),
-    "seed": lambda name, value: parse_integer(name, value, low=-(2**63), high=2**64 - 1),
-    "repetition_penalty": _number("above 0 that fits float32", lambda x: FLOAT32_TINY <= x <= FLOAT32_MAX),
-    "frequency_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
-    "presence_penalty": _number("from -2 to 2", lambda x: -2 <= x <= 2),
-    "logit_bias": _logit_bias,
-    "allowed_token_ids": lambda name, value: _non_empty_ids(name, value, MAX_ALLOWED_IDS),
-    "bad_words_token_ids": _bad_words,
-    "min_tokens": parse_integer,
-    "max_tokens": lambda name, value: parse_integer(name, value, low=1),
-    "stop_token_ids": _ids,
-    "stop": _stop_strings,
-    "ignore_eos": _flag,
-    "logprobs": parse_integer,
-    "n": lambda name, value: parse_integer(name, value, low=1, high=MAX_SAMPLES),
-    "prompt_logprobs": parse_integer,
-}
+class Parameter(NamedTuple):
+    """What the rest of the package knows of a field of `SamplingParams`."""
+
+    name: str
+    default: Any
+    value_type: Any  # its annotation, or the first member of a union
+    parse: Callable[[str, Any], Any]  # checks a value that is not None, and returns its canonical form
+    help: str  # for its command-line flag
+    has_column: bool  # a plain number, which `layout.Settings` holds under the same name. None is -1 there.
+    reads_output: bool  # its effect depends on the tokens that the request has generated
+
+
+def _parameter(
+    default: Any,
+    parse: Callable[[str, Any], Any],
+    help: str,
+    *,
+    has_column: bool = False,
+    reads_output: bool = False,
+    hash: bool | None = None,
+) -> Any:
+    declared = {"parse": parse, "help": help, "has_column": has_column, "reads_output": reads_output}
+    return dataclasses.field(default=default, hash=hash, metadata=declared)
+
+
+def _penalty(default: float, parse: Callable[[str, Any], float], help: str) -> Any:
+    return _parameter(default, parse, help, has_column=True, reads_output=True)
+
+
+_temperature = _number("that is finite and at least 0", lambda x: 0 <= x <= sys.float_info.max)
+_mass = _number("above 0 and at most 1", lambda x: 0 < x <= 1)
+_fraction = _number("from 0 to 1", lambda x: 0 <= x <= 1)
+_factor = _number("above 0 that fits float32", lambda x: FLOAT32_TINY <= x <= FLOAT32_MAX)
+_within_two = _number("from -2 to 2", lambda x: -2 <= x <= 2)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How one request picks its tokens. docs/sampling.md defines each field.
+
+    Values are taken as people write them: `None` means the default, NumPy scalars and arrays count as
+    numbers and lists, and `logit_bias` may have the string keys of a JSON object. `n` and `prompt_logprobs`
+    are for `Engine` alone: see docs/engine.md.
+
+    Raises:
+        ValueError: for a value that cannot be honoured, or a list past its limit. It names the field.
+    """
+
+    temperature: float = _parameter(
+        1.0, _temperature, "0 is greedy (default: the model's, or 1)", has_column=True
+    )
+    top_k: int = _parameter(0, _integer(low=-1), "keep the N best tokens", has_column=True)
+    top_p: float = _parameter(1.0, _mass, "keep the best tokens up to this mass", has_column=True)
+    min_p: float = _parameter(
+        0.0, _fraction, "keep tokens at least X times as likely as the best", has_column=True
+    )
+    seed: int | None = _parameter(
+        None,
+        _integer(-(2**63), 2**64 - 1),
+        "makes the output repeatable; a job's lines each get their own from it",
+    )
+    repetition_penalty: float = _penalty(1.0, _factor, "for tokens in prompt or output (1 is off)")
+    frequency_penalty: float = _penalty(0.0, _within_two, "subtracted per use in the output")
+    presence_penalty: float = _penalty(0.0, _within_two, "subtracted once for a token in the output")
+    logit_bias: Mapping[int, float] | None = _parameter(
+        None, _logit_bias, "as in '{\"504\": -5}'", hash=False
+    )
+    allowed_token_ids: Sequence[int] | None = _parameter(None, _allowed_ids, "as in 1,2,3")
+    bad_words_token_ids: Sequence[Sequence[int]] | None = _parameter(
+        None, _bad_words, "as in '[[5], [6, 7]]'", reads_output=True
+    )
+    min_tokens: int = _parameter(0, _integer(), "tokens before the output may stop", reads_output=True)
+    max_tokens: int | None = _parameter(
+        None, _integer(low=1), "default: the model's, or until --max-model-len"
+    )
+    stop_token_ids: Sequence[int] | None = _parameter(None, _ids, "as in 1,2,3")
+    stop: str | Sequence[str] | None = _parameter(None, _stop_strings, "a stop string; may be repeated")
+    ignore_eos: bool = _parameter(False, _flag, "go on past the model's end token")
+    logprobs: int | None = _parameter(None, _integer(), "with --json: each token's logprob and the N best")
+    n: int = _parameter(1, _integer(1, MAX_SAMPLES), "with --json: samples for each prompt (default 1)")
+    prompt_logprobs: int | None = _parameter(
+        None, _integer(), "with --json: --logprobs for the prompt's tokens"
+    )
+
+    def __post_init__(self) -> None:
+        for name, parameter in PARAMETERS.items():
+            value = getattr(self, name)
+            object.__setattr__(
+                self, name, parameter.default if value is None else parameter.parse(name, value)
+            )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} must not exceed max_tokens={self.max_tokens}.")
+
+
+def _declaration(field: dataclasses.Field[Any]) -> Parameter:
+    value_type = get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type
+    return Parameter(field.name, field.default, value_type, **field.metadata)
+
+
+PARAMETERS = {field.name: _declaration(field) for field in dataclasses.fields(SamplingParams)}
+_OUTPUT_READERS = [parameter for parameter in PARAMETERS.values() if parameter.reads_output]
+
+
+def has_penalties(params: SamplingParams) -> bool:
+    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
+
+
+def output_readers(params: SamplingParams) -> set[str]:
+    """Names the parameters in use that depend on the request's output. It takes vLLM's class too."""
+    return {each.name for each in _OUTPUT_READERS if getattr(params, each.name) not in (each.default, (), [])}

@@ -5,12 +5,13 @@ import dataclasses
 import json
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from tpu_spec.compilation import compile_cache
 from tpu_spec.core.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.metadata.params import PARAMETERS, SamplingParams, parse_integer
 from tpu_spec.models.generation_config import GENERATION_CONFIGS
 from tpu_spec.runtime import devices
 from tpu_spec.runtime.config import EngineConfig
@@ -68,25 +69,16 @@ def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's, or 1)")
-    add("--top-k", type=int, metavar="K", help="keep the K best tokens")
-    add("--top-p", type=float, metavar="P", help="keep the best tokens up to this mass")
-    add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
-    add("--seed", type=int, help="makes the output repeatable; a job's lines each get their own from it")
-    add("--repetition-penalty", type=float, metavar="X", help="for tokens in prompt or output (1 is off)")
-    add("--frequency-penalty", type=float, metavar="X", help="subtracted per use in the output")
-    add("--presence-penalty", type=float, metavar="X", help="subtracted once for a token in the output")
-    add("--logit-bias", type=_json, metavar="JSON", help="as in '{\"504\": -5}'")
-    add("--allowed-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
-    add("--bad-words-token-ids", type=_json, metavar="JSON", help="as in '[[5], [6, 7]]'")
-    add("--min-tokens", type=int, metavar="N", help="tokens before the output may stop")
-    add("--max-tokens", type=int, metavar="N", help="default: the model's, or until --max-model-len")
-    add("--stop-token-ids", type=_ids, metavar="IDS", help="as in 1,2,3")
-    add("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
-    add("--ignore-eos", action="store_const", const=True, help="go on past the model's end token")
-    add("--logprobs", type=int, metavar="N", help="with --json: each token's logprob and the N best")
-    add("--prompt-logprobs", type=int, metavar="N", help="with --json: the same for the prompt's tokens")
-    add("--n", type=int, metavar="N", help="with --json: samples for each prompt (default 1)")
+    by_type: dict[Any, dict[str, Any]] = {
+        float: {"type": float, "metavar": "X"},
+        int: {"type": int, "metavar": "N"},
+        bool: {"action": "store_const", "const": True},
+        str: {"action": "append", "metavar": "TEXT"},
+        Sequence[int]: {"type": _ids, "metavar": "IDS"},
+    }
+    for name, parameter in PARAMETERS.items():
+        form = by_type.get(parameter.value_type, {"type": _json, "metavar": "JSON"})
+        add(f"--{name.replace('_', '-')}", help=parameter.help, **form)
 
 
 def join_hosts(arguments: argparse.Namespace) -> None:

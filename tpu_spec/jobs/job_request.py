@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 from tpu_spec.jobs.openai_chat import chat_prompt
 from tpu_spec.jobs.openai_request import OPENAI_FIELDS
 from tpu_spec.jobs.request_keys import refuse_unknown
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import PARAMETERS, SamplingParams
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.grammar import Grammar
 
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs")
-_SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_special_tokens")
-FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *_SAMPLING_FIELDS, *OPENAI_FIELDS)
+FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *PARAMETERS, *OPENAI_FIELDS)
 
 
 class Request(NamedTuple):
@@ -29,7 +28,7 @@ def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: En
     """`own`, from `from_openai`, takes precedence over the flags' `defaults`, and those over the model's."""
     refuse_unknown(own, FIELDS)
     fields = {name: value for name, value in {**defaults, **own}.items() if value is not None}
-    sampling = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    sampling = {name: fields[name] for name in PARAMETERS if name in fields}
     params = dataclasses.replace(engine.default_sampling_params, **sampling)
     grammar = _grammar(engine, fields["json_schema"]) if "json_schema" in fields else None
     prompt = _plain_prompt(fields, engine)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tpu_spec.jobs.request_keys import refuse_unknown, warn_unused
 from tpu_spec.jobs.spelt_values import with_spelt_values_read
+from tpu_spec.metadata.params import PARAMETERS
 from tpu_spec.models.settings import Settings
 
 _BATCH_FIELDS = ("method", "url", "body")
@@ -20,7 +21,7 @@ _INERT_FIELDS = (
 )  # fmt: skip
 _OLDER_TOOL_FIELDS = ("functions", "function_call")
 # Not supported, but for the values that ask for what a job does anyway.
-_FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["audio", "chat_template", "moderation", "prompt_embeds", "web_search_options"], ()),
     **dict.fromkeys(["repetition_detection", "truncate_prompt_tokens", "truncation_side"], ()),
     **dict.fromkeys(["guided_choice", "guided_grammar", "guided_regex", "structural_tag"], ()),
@@ -41,6 +42,7 @@ _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("auto", "none"),
     "verbosity": ("medium",),
 }
+_FIXED_FIELDS = {name: values for name, values in _NEUTRAL_VALUES.items() if name not in PARAMETERS}
 _TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SCHEMA_FIELDS = ("json_schema", "response_format", "guided_json", "structured_outputs")

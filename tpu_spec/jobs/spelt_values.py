@@ -4,17 +4,19 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_spec.metadata.params import PARAMETERS
+
 _NUMBER_FIELDS = {
-    "allowed_token_ids", "best_of", "frequency_penalty", "length_penalty", "logit_bias", "logprobs",
-    "max_completion_tokens", "max_tokens", "min_p", "min_tokens", "n", "presence_penalty", "prompt_logprobs",
-    "repetition_penalty", "routed_experts_prompt_start", "seed", "stop_token_ids", "temperature",
-    "thinking_token_budget", "top_k", "top_logprobs", "top_p",
+    *(name for name, parameter in PARAMETERS.items() if parameter.value_type not in (bool, str)),
+    "best_of", "length_penalty", "max_completion_tokens", "routed_experts_prompt_start",
+    "thinking_token_budget", "top_logprobs",
 }  # fmt: skip
 _FLAG_FIELDS = {
-    "add_generation_prompt", "add_special_tokens", "continue_final_message", "echo", "ignore_eos",
-    "include_reasoning", "include_stop_str_in_output", "logprobs", "parallel_tool_calls", "raw",
-    "return_prompt_text", "return_token_offsets", "skip_special_tokens", "spaces_between_special_tokens",
-    "stream", "use_beam_search", "watermarking",
+    *(name for name, parameter in PARAMETERS.items() if parameter.value_type is bool),
+    "add_generation_prompt", "add_special_tokens", "continue_final_message", "echo", "include_reasoning",
+    "include_stop_str_in_output", "logprobs", "parallel_tool_calls", "raw", "return_prompt_text",
+    "return_token_offsets", "skip_special_tokens", "spaces_between_special_tokens", "stream",
+    "use_beam_search", "watermarking",
 }  # fmt: skip
 _TRUTH = {
     **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),

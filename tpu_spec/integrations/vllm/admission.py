@@ -18,7 +18,7 @@ from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams
 
-# The TPU runner reads none of these.
+# The TPU runner reads none of these, so one is refused unless `SamplingParams` has it.
 _IGNORED_PARAMETERS = (
     "logprob_token_ids",
     "prompt_logprob_token_ids",
@@ -77,7 +77,7 @@ def _process_inputs(process_inputs: Callable[..., Any], processor: Any, *args: A
 
 def _check_runner_can_serve(params: Any, config: Any) -> None:
     for name in _IGNORED_PARAMETERS:
-        if getattr(params, name, None) is not None:
+        if name not in parameters.SAMPLER_FIELDS and getattr(params, name, None) is not None:
             raise Refusal(f"vLLM on TPU does not implement {name}. Leave it out.", parameter=name)
     if params.prompt_logprobs is not None and (
         config.speculative_config or config.model_config.is_multimodal_model

@@ -22,7 +22,7 @@ from tpu_spec.integrations.vllm.histories import Histories
 from tpu_spec.integrations.vllm.hooks import around
 from tpu_spec.integrations.vllm.programs import Programs
 from tpu_spec.integrations.vllm.sampler import sampler_of
-from tpu_spec.metadata.params import has_penalties
+from tpu_spec.metadata.params import output_readers
 from tpu_spec.metadata.sampling_metadata import settings_of, with_settings
 
 # The runner that is calling the loop, and its step, which is None in warm-up.
@@ -59,8 +59,8 @@ def _choose_loop(execute: Callable[..., Any], runner: Any, scheduler_output: Any
 
 
 def _can_loop(state: Any, num_computed: int) -> bool:
-    params = state.sampling_params
-    return num_computed + 1 >= state.num_tokens and not (has_penalties(params) or params.bad_words_token_ids)
+    """`min_tokens` needs only the number of tokens, which `_sample` works out."""
+    return num_computed + 1 >= state.num_tokens and output_readers(state.sampling_params) <= {"min_tokens"}
 
 
 def _serve(execute: Callable[..., Any], runner: Any, scheduler_output: Any) -> Any:

@@ -4,39 +4,33 @@ import dataclasses
 from typing import Any
 
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import PARAMETERS, SamplingParams
 
 CONFIG_KEY = "tpu_spec"
 _GREEDY_BELOW = 1e-5  # vLLM's threshold
-_SAME_FIELDS = (
-    "top_k",
-    "top_p",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "min_tokens",
-)
+# vLLM itself ends a request, makes its `n` copies and computes its logprobs.
+_LEFT_TO_VLLM = {"max_tokens", "stop", "ignore_eos", "n", "logprobs", "prompt_logprobs"}
+# Every other parameter is read from vLLM's field of the same name.
+SAMPLER_FIELDS = tuple(name for name in PARAMETERS if name not in _LEFT_TO_VLLM)
 # vLLM computes the logprobs itself.
 _CAPACITIES = Capacities(max_logprobs=1, max_logit_bias=1024, max_stop_token_ids=256, max_bad_word_length=255)
 _SETTINGS = [field.name for field in dataclasses.fields(Capacities) if field.name != "max_logprobs"]
 
 
 def convert(params: Any, vocab_size: int) -> SamplingParams:
-    """Returns the part of a vLLM `SamplingParams` that bears on the draw. vLLM itself ends the request."""
+    """Returns the part of a vLLM `SamplingParams` that bears on the draw."""
     stops = params.all_stop_token_ids if params.min_tokens else ()
-    return SamplingParams(
-        temperature=0 if params.temperature < _GREEDY_BELOW else params.temperature,
-        allowed_token_ids=params.allowed_token_ids or None,
+    fields: dict[str, Any] = {name: getattr(params, name) for name in SAMPLER_FIELDS}
+    fields |= {
+        "temperature": 0 if params.temperature < _GREEDY_BELOW else params.temperature,
+        "allowed_token_ids": params.allowed_token_ids or None,
         # A tokenizer may know ids that the model never gives.
-        bad_words_token_ids=[
+        "bad_words_token_ids": [
             word for word in params.bad_words_token_ids or () if word and max(word) < vocab_size
         ],
-        stop_token_ids=[token for token in stops if 0 <= token < vocab_size],
-        **{name: getattr(params, name) for name in _SAME_FIELDS},
-    )
+        "stop_token_ids": [token for token in stops if 0 <= token < vocab_size],
+    }
+    return SamplingParams(**fields)
 
 
 def capacities_of(vllm_config: Any) -> Capacities:

@@ -1,11 +1,9 @@
 """Chooses the back end. Nothing else does."""
 
-import dataclasses
-
 import jax
 
 from tpu_spec.core.call import Call, Options
-from tpu_spec.metadata.params import SamplingParams
+from tpu_spec.metadata.params import PARAMETERS
 from tpu_spec.sampler.backends import pallas, probe, reference, triton, xla
 from tpu_spec.sampler.backends.interface import Backend
 from tpu_spec.sampler.backends.placement import Placement
@@ -77,5 +75,4 @@ def _named(implementation: str) -> dict[str, Backend]:
 
 def _missing_parameters(backend: Backend) -> set[str]:
     """A compiled program cannot refuse one request, so a back end has every parameter or is not used."""
-    fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    return fields - _LEFT_TO_THE_ENGINE - backend.parameters
+    return PARAMETERS.keys() - _LEFT_TO_THE_ENGINE - backend.parameters
