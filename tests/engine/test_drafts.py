@@ -12,7 +12,14 @@ from tests.engine import tiny
 from tests.engine.tiny import CONFIG, VOCAB, WIDTH, eagle3_head, in_speculators_format, without
 from tpu_spec import EagleSpeculator, Engine, SamplingParams, TPUSupportedSamplingMetadata
 from tpu_spec.models import PagedBatch
-from tpu_spec.proposers import DraftSampler, TargetStep
+from tpu_spec.proposers import (
+    DraftModelProposer,
+    DraftSampler,
+    HybridProposer,
+    NgramProposer,
+    TargetStep,
+    load_proposer,
+)
 from tpu_spec.runtime.loading import load_pretrained
 
 OPTIONS = {
@@ -380,3 +387,15 @@ def test_a_torch_file_loads_like_safetensors_and_runs_no_code(tmp_path, head):
 def test_a_llama_head_keeps_its_sliding_window(tmp_path):
     config, tensors = eagle3_head(sliding_window=5, layer_types=["sliding_attention"])
     assert load_head(tiny.save(tmp_path, config, tensors))._config.block.windows == (5,)
+
+
+def test_load_proposer_asks_only_for_what_the_draft_needs(target, head):
+    assert load_proposer(None) is None
+    assert isinstance(load_proposer("ngram"), NgramProposer)
+    assert isinstance(load_proposer(target), DraftModelProposer)
+    tables = {"embedding": jnp.zeros((VOCAB, WIDTH)), "num_target_layers": 2}
+    assert isinstance(load_proposer(["suffix", head], **tables), HybridProposer)
+    with pytest.raises(ValueError, match="needs the target's embedding"):
+        load_proposer(head)
+    with pytest.raises(ValueError, match="needs model="):
+        load_proposer("mtp", **tables)

@@ -13,9 +13,9 @@ from tpu_spec.core.call import LOGPROBS_MODES, METHODS
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import PARAMETERS, SamplingParams, parse_integer
 from tpu_spec.models.generation_config import GENERATION_CONFIGS
+from tpu_spec.models.weights import DTYPES
 from tpu_spec.runtime import devices
 from tpu_spec.runtime.config import EngineConfig
-from tpu_spec.runtime.loading import DTYPES
 from tpu_spec.sampler.backends.choice import IMPLEMENTATIONS
 
 MODEL_HELP = "a Hugging Face Hub name or a folder"

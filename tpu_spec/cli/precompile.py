@@ -14,11 +14,12 @@ from tpu_spec.cli.program_table import print_table
 from tpu_spec.compilation import compile_cache, topology
 from tpu_spec.compilation.precompile import compile_each
 from tpu_spec.metadata.layout import Capacities
+from tpu_spec.models.weights import resolve_dtype
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import tensor_parallel_mesh
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.fused_step import FusedStep
-from tpu_spec.runtime.loading import load_pretrained, resolve_dtype
+from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.programs import Program, Programs
 from tpu_spec.runtime.sampler_programs import compile_by_calling, sampler_programs
 

@@ -15,8 +15,8 @@ from tpu_spec.jobs.openai_request import from_openai
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.identity import checkpoint_digest
+from tpu_spec.models.weights import resolve_dtype
 from tpu_spec.runtime.config import EngineConfig
-from tpu_spec.runtime.loading import resolve_dtype
 
 _FILTERS = {"top_k", "top_p", "min_p"}  # which leave a greedy request as it is
 

@@ -15,6 +15,8 @@ import safetensors
 from tpu_spec.models.settings import Settings
 from tpu_spec.models.torch_file import TorchFile
 
+Name = str | os.PathLike[str]  # on the Hugging Face Hub, or of a folder
+
 # ModelOpt, GPTQ and AWQ describe their weights in a file beside the config.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _SMALL_FILES = (
@@ -46,7 +48,7 @@ class _LateBar(huggingface_hub.utils.tqdm):
         return is_late and super().display(*arguments, **options)
 
 
-def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
+def find_folder(name: Name, *, with_weights: bool) -> Path:
     """Returns the folder of a checkpoint, downloading it if `name` is not one.
 
     Without weights this is quick, so that an unsupported model is refused before gigabytes arrive.
@@ -62,6 +64,14 @@ def find_folder(name: str | os.PathLike[str], *, with_weights: bool) -> Path:
     return folder
 
 
+def read_config(name: Name) -> dict[str, Any]:
+    return read_json(find_folder(name, with_weights=False) / "config.json")
+
+
+def open_tensors(name: Name) -> "Tensors":
+    return Tensors(find_folder(name, with_weights=True))
+
+
 def _refuse_quantized(folder: Path) -> None:
     for path in (folder / file for file in _QUANTIZATION_FILES):
         settings = Settings(read_json(path, required=False), str(path))
@@ -74,7 +84,7 @@ def _refuse_quantized(folder: Path) -> None:
             raise ValueError(f"{path} describes quantized weights, which are not supported.")
 
 
-def _download(name: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+def _download(name: Name, patterns: Sequence[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
@@ -167,7 +177,7 @@ class TensorsInMemory(Tensors):
         return np.asarray(self._files[name])
 
 
-class Outline(Tensors):
+class TensorNames(Tensors):
     """The names of a checkpoint's tensors, without their values."""
 
     def __init__(self, names: Iterable[str]) -> None:

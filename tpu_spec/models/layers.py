@@ -12,7 +12,7 @@ from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.rope import rotate
 
-# A CPU pays for every key that it reads past a sequence's end, and a GPU for every trip of a loop.
+# A CPU pays for every key that it reads past a sequence's end, and a GPU for every iteration of a loop.
 _KEYS_PER_STEP = {"cpu": 64, "gpu": 2048, "tpu": 512}
 
 

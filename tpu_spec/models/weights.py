@@ -5,14 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.models import parallel
-from tpu_spec.models.checkpoint import Outline, Tensors
+from tpu_spec.models.checkpoint import TensorNames, Tensors
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Block, Linear, indexed_dtype
 from tpu_spec.models.parallel import Split
 
+DTYPES = ("float32", "bfloat16", "float16")
 _EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
 # The logits do not depend on these: MTP layers, and the value heads that RL trainers keep beside a model.
 _OTHER_MODULES = ("model.mtp_layers.", "mtp.", "v_head.", "value_head.", "score.")
@@ -39,7 +41,7 @@ class WeightReader:
 
     @property
     def has_values(self) -> bool:
-        return not isinstance(self.tensors, Outline | None)
+        return not isinstance(self.tensors, TensorNames | None)
 
     @property
     def unread(self) -> set[str]:
@@ -161,3 +163,15 @@ def _vocabulary_modules(reader: WeightReader, config: LlamaConfig) -> tuple[str,
     embedding, lm_head = (tensors.read(f"{module}.weight", shape) for module in (_EMBEDDING, _LM_HEAD))
     is_copy = np.array_equal(embedding, lm_head)
     return _EMBEDDING, _EMBEDDING if is_copy else _LM_HEAD
+
+
+def resolve_dtype(dtype: Any, platform: str) -> Any:
+    if dtype is None:
+        return jnp.dtype("float32" if platform == "cpu" else "bfloat16")
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES or (platform, name) == ("tpu", "float16"):
+        raise ValueError(f"{dtype=} must be float32, bfloat16 or, off a TPU, float16.")
+    return jnp.dtype(name)

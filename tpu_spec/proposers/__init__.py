@@ -6,6 +6,7 @@ from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.eagle.proposer import EagleSpeculator
 from tpu_spec.proposers.hybrid import HybridProposer
 from tpu_spec.proposers.interface import CachelessProposer, Proposer, TargetStep
+from tpu_spec.proposers.loading import load_proposer
 from tpu_spec.proposers.lookup.ngram import NgramProposer
 from tpu_spec.proposers.lookup.suffix import SuffixProposer
 
@@ -21,4 +22,5 @@ __all__ = [
     "Proposer",
     "SuffixProposer",
     "TargetStep",
+    "load_proposer",
 ]

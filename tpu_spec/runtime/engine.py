@@ -15,6 +15,7 @@ from tpu_spec.compilation import compile_cache
 from tpu_spec.compilation.precompile import CompiledProgram, compile_each
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models.caller_mesh import with_auto_axes
+from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.dense_check import checked
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
@@ -25,7 +26,7 @@ from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.intake import Intake, Prompt
-from tpu_spec.runtime.loading import Name, load_pretrained
+from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
 from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.request import HostRequest

@@ -1,26 +1,21 @@
 """Loads a target and its proposer by hub name or folder. Everything that can be refused early is."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from tpu_spec.models import checkpoint
+from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import Model
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
+from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama, resolve_dtype
 from tpu_spec.proposers import Proposer
-from tpu_spec.proposers.eagle.checkpoint import HeadTarget
 from tpu_spec.proposers.loading import Draft, plan_proposer
+from tpu_spec.proposers.vocabulary import HeadTarget
 from tpu_spec.text.tokenizer import Tokenizer, find_tokenizer, read_eos_token_ids
-
-Name = str | os.PathLike[str]
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Pretrained(NamedTuple):
@@ -44,37 +39,19 @@ def load_pretrained(
     reader = WeightReader(None, resolve_dtype(dtype, platform), platform, mesh)
     folder = checkpoint.find_folder(model, with_weights=False)
     config, tokenizer = read_config(folder), find_tokenizer(folder)
-    load_proposer = plan_proposer(
-        draft, draft_config, model=model, tokenizer=tokenizer, blank=reader, with_weights=shapes_for is None
-    )
+    plan = plan_proposer(draft, draft_config, model=model, tokenizer=tokenizer, with_weights=not shapes_for)
     if shapes_for is None:
-        tensors = checkpoint.Tensors(checkpoint.find_folder(model, with_weights=True))
-        reader = dataclasses.replace(reader, tensors=tensors)
+        reader = dataclasses.replace(reader, tensors=checkpoint.open_tensors(model))
     weights = read_llama(reader, config)
-    proposer = load_proposer(
-        HeadTarget(weights.embedding, weights.lm_head, config.vocab_size, len(config.windows))
-    )
+    proposer = plan.load(reader, HeadTarget.of(config, weights))
     aux_layers = proposer.aux_layers if proposer else ()
     target = build_llama(config, weights, platform=platform, mesh=mesh, aux_layers=aux_layers)
     return Pretrained(target, proposer, tokenizer, read_eos_token_ids(folder, tokenizer))
 
 
-def read_config(folder: Path) -> LlamaConfig:
-    return LlamaConfig.from_dict(checkpoint.read_json(folder / "config.json"))
+def read_config(name: Name) -> LlamaConfig:
+    return LlamaConfig.from_dict(checkpoint.read_config(name))
 
 
 def read_weights(name: Name, config: LlamaConfig, dtype: Any) -> LlamaWeights:
-    tensors = checkpoint.Tensors(checkpoint.find_folder(name, with_weights=True))
-    return read_llama(WeightReader(tensors, dtype, jax.default_backend()), config)
-
-
-def resolve_dtype(dtype: Any, platform: str) -> Any:
-    if dtype is None:
-        return jnp.dtype("float32" if platform == "cpu" else "bfloat16")
-    try:
-        name = jnp.dtype(dtype).name
-    except TypeError:
-        name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES or (platform, name) == ("tpu", "float16"):
-        raise ValueError(f"{dtype=} must be float32, bfloat16 or, off a TPU, float16.")
-    return jnp.dtype(name)
+    return read_llama(WeightReader(checkpoint.open_tensors(name), dtype, jax.default_backend()), config)

@@ -10,14 +10,16 @@ import numpy as np
 
 from tpu_spec.metadata import tensors
 from tpu_spec.models import checkpoint
+from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.target_copies import TargetCopy
-from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
-from tpu_spec.proposers.eagle.checkpoint import HeadTarget, mtp_prefix, read_mtp
+from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama, resolve_dtype
+from tpu_spec.proposers.eagle.checkpoint import mtp_prefix, read_mtp
 from tpu_spec.proposers.interface import Proposer
-from tpu_spec.proposers.loading import Draft, plan_proposer
-from tpu_spec.runtime.loading import Name, read_config, resolve_dtype
+from tpu_spec.proposers.loading import Draft, plan_proposer, split_draft
+from tpu_spec.proposers.vocabulary import HeadTarget
+from tpu_spec.runtime.loading import read_config
 from tpu_spec.runtime.programs import Programs
 
 Source = Name | Mapping[str, Any]  # a checkpoint, or its tensors
@@ -32,7 +34,8 @@ class Checkpoints:
     settings: Mapping[str, Any]  # the model's config.json
     config: LlamaConfig
     blank: WeightReader
-    drafts: list[Any]  # the parts of `draft=`
+    lookup: Any  # and `drafter`, the two parts of `draft=`
+    drafter: Any
     draft_config: Mapping[str, Any] | None
     draft_settings: Mapping[str, Any] | None  # the draft's config.json, if it has one
 
@@ -45,51 +48,43 @@ class Checkpoints:
         dtype: Any,
         mesh: jax.sharding.Mesh | None,
     ) -> Self:
-        platform = jax.default_backend()
-        drafts: list[Any] = list(draft) if isinstance(draft, list | tuple) else [draft]
-        settings = _settings_of(model)
+        platform, settings = jax.default_backend(), _settings_of(model)
+        lookup, drafter = split_draft(draft)
+        has_config = _is_name(drafter) and drafter not in ("ngram", "mtp")
         return cls(
             settings=settings,
             config=LlamaConfig.from_dict(settings),
             blank=WeightReader(None, resolve_dtype(dtype, platform), platform, mesh),
-            drafts=drafts,
+            lookup=lookup,
+            drafter=drafter,
             draft_config=draft_config,
-            draft_settings=next((_settings_of(part) for part in drafts if _is_checkpoint(part)), None),
+            draft_settings=_settings_of(drafter) if has_config else None,
         )
 
     def read_target(self, source: Source) -> LlamaWeights:
         if not isinstance(source, Mapping):
-            config = read_config(checkpoint.find_folder(source, with_weights=False))
-            _check_same(source, vars(config), vars(self.config))
+            _check_same(source, vars(read_config(source)), vars(self.config))
         return read_llama(self._reader_of(source), self.config)
 
     def holds_the_draft(self, source: Any) -> bool:
         """A trainer that has no MTP layer gives a dictionary without one, and the engine keeps its own."""
-        if "mtp" not in self.drafts or not isinstance(source, Mapping):
-            return "mtp" in self.drafts and _is_name(source)
+        if self.drafter != "mtp" or not isinstance(source, Mapping):
+            return self.drafter == "mtp" and _is_name(source)
         prefix = mtp_prefix(source, len(self.config.windows))
         return any(name.startswith(f"{prefix}.") for name in source)
 
     def read_draft(self, source: Source, weights: LlamaWeights) -> tuple[Any, tuple[TargetCopy, ...]]:
         """Returns a proposer's `params` and `target_copies`. For "mtp", `source` is a whole model."""
-        sizes = self.config.vocab_size, len(self.config.windows)
-        target = HeadTarget(weights.embedding, weights.lm_head, *sizes)
-        if isinstance(source, Mapping) or "mtp" in self.drafts:
+        target = HeadTarget.of(self.config, weights)
+        if isinstance(source, Mapping) or self.drafter == "mtp":
             settings = with_overrides(self.settings, self.draft_config)
             config, params = read_mtp(self._reader_of(source), settings, target)
             return params, config.target_copies
         if self.draft_settings is None:
             raise ValueError("draft is a folder, but this engine's drafter was not loaded from one.")
         _check_same(source, _settings_of(source), self.draft_settings)
-        load = plan_proposer(
-            [source if _is_checkpoint(part) else part for part in self.drafts],
-            self.draft_config,
-            model=source,
-            tokenizer=None,
-            blank=self.blank,
-            with_weights=True,
-        )
-        proposer = load(target)
+        draft = [self.lookup, source] if self.lookup else source
+        proposer = plan_proposer(draft, self.draft_config, model=None).load(self.blank, target)
         assert proposer is not None
         return proposer.params, proposer.target_copies
 
@@ -99,7 +94,7 @@ class Checkpoints:
             arrays: dict[str, Any] = {name: _OnHost(array) for name, array in source.items()}
             stored = checkpoint.TensorsInMemory(arrays)
         else:
-            stored = checkpoint.Tensors(checkpoint.find_folder(source, with_weights=True))
+            stored = checkpoint.open_tensors(source)
         return dataclasses.replace(self.blank, tensors=stored)
 
 
@@ -238,13 +233,8 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _is_checkpoint(draft: Any) -> bool:
-    return _is_name(draft) and draft not in ("ngram", "suffix", "mtp")
-
-
 def _settings_of(name: Name) -> dict[str, Any]:
-    settings = checkpoint.read_json(checkpoint.find_folder(name, with_weights=False) / "config.json")
-    return {key: value for key, value in settings.items() if key not in _INCIDENTAL_KEYS}
+    return {key: x for key, x in checkpoint.read_config(name).items() if key not in _INCIDENTAL_KEYS}
 
 
 def _check_same(source: Name, new: Mapping[str, Any], old: Mapping[str, Any]) -> None:

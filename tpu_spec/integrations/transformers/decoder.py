@@ -23,11 +23,8 @@ from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
-from tpu_spec.models.layers import Linear
-from tpu_spec.models.weights import WeightReader
-from tpu_spec.proposers import Proposer, adapters
-from tpu_spec.proposers.eagle.checkpoint import HeadTarget
-from tpu_spec.proposers.loading import plan_proposer
+from tpu_spec.proposers import Proposer
+from tpu_spec.proposers.loading import load_proposer
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.outputs import RequestOutput
 from tpu_spec.runtime.stats import EngineStats
@@ -302,15 +299,14 @@ def _eos_token_ids(model: Any, given: Sequence[int] | None, vocab_size: int) -> 
 
 
 def _load_proposer(model: Any, draft: Any, draft_config: Mapping[str, Any] | None) -> Proposer | None:
-    dtype = jax.numpy.dtype(str(model.dtype).removeprefix("torch."))
-    reader = WeightReader(None, dtype, jax.default_backend())
-    load = plan_proposer(
-        draft, draft_config, model=model.name_or_path, tokenizer=None, blank=reader, with_weights=True
+    config = model.config.get_text_config()
+    return load_proposer(
+        draft,
+        draft_config,
+        embedding=model.get_input_embeddings().weight,
+        lm_head=model.get_output_embeddings().weight.T,
+        num_target_layers=config.num_hidden_layers,
+        vocab_size=config.vocab_size,
+        model=model.name_or_path,
+        dtype=model.dtype,
     )
-    parts = draft if isinstance(draft, list | tuple) else [draft]
-    if all(part in (None, "ngram", "suffix") or isinstance(part, Proposer) for part in parts):
-        return load(None)  # type: ignore[arg-type]  # these share no weights, so none is copied
-    config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
-    lm_head = model.get_output_embeddings().weight
-    embedding, lm_head, *_ = adapters.target_weights(embedding, lm_head.T, dtype)
-    return load(HeadTarget(embedding, Linear(lm_head), config.vocab_size, config.num_hidden_layers))

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tpu_spec.models import parallel
-from tpu_spec.models.checkpoint import Outline
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.checkpoint import TensorNames
 from tpu_spec.models.weights import WeightReader, read_block, refuse_unread
 from tpu_spec.proposers.block.config import check_variant, read_dflash_config
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
-from tpu_spec.proposers.eagle import checkpoint
-from tpu_spec.proposers.eagle.checkpoint import HeadTarget
+from tpu_spec.proposers.vocabulary import HeadTarget, check_fit, draft_vocabulary, read_vocabulary
 
 _UNUSED_TENSORS = ("verifier_", "t2d", "d2t", "confidence_head.")
 _MARKOV = "markov_head.markov_w"
@@ -32,38 +30,25 @@ def read_dflash(
     config, sizes = read_dflash_config(raw_config, target.num_layers)
     shape, vocab_size, target_width = config.block, target.vocab_size, target.embedding.shape[1]
     width, is_reduced = shape.hidden_size, sizes.draft_vocab_size not in (None, vocab_size)
-    checkpoint.check_fit("vocab_size", shape.vocab_size, vocab_size)
-    checkpoint.check_fit("target_hidden_size", sizes.target_hidden_size, target_width)
+    check_fit("vocab_size", shape.vocab_size, vocab_size)
+    check_fit("target_hidden_size", sizes.target_hidden_size, target_width)
     tensors = reader.tensors
     if tensors is None:
         stored = {"embed_tokens.weight": sizes.has_own_vocabulary, "d2t": is_reduced}
         stored["lm_head.weight"] = sizes.has_own_vocabulary or is_reduced
-        tensors = Outline(name for name, is_stored in stored.items() if is_stored)
+        tensors = TensorNames(name for name, is_stored in stored.items() if is_stored)
         reader = dataclasses.replace(reader, tensors=tensors)
 
-    if "embed_tokens.weight" in tensors:
-        embedding = reader.embedding("embed_tokens", vocab_size, width)
-    else:
-        embedding = checkpoint.shared("embed_tokens", target.embedding, width, target_width)
     settings = {**raw_config, "draft_vocab_size": sizes.draft_vocab_size}
-    target_ids = checkpoint.draft_vocabulary(tensors, settings, vocab_size)
+    target_ids = draft_vocabulary(tensors, settings, vocab_size)
+    vocabulary, copies = read_vocabulary(reader, target, width, target_ids)
     columns = reader.split(vocab_size if target_ids is None else len(target_ids))
-    if "lm_head.weight" in tensors:
-        lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
-    else:
-        rows, copies = checkpoint.target_rows(reader, target, target_ids, embedding)
-        lm_head = checkpoint.shared("lm_head", rows, width, target_width)
-        config = dataclasses.replace(config, target_copies=copies)
-    index = None
-    if target_ids is not None:
-        outside = columns.width * len(columns.parts)
-        index = reader.integers(checkpoint.draft_index(target_ids, vocab_size, outside))
 
     layers = [f"layers.{i}" for i in range(len(shape.windows))]
     keys, rank = parallel.split_heads(shape, reader.mesh)[1], sizes.markov_rank
     fc_outputs = width if width % parallel.num_chips(reader.mesh) else reader.split(width)
     weights = DFlashWeights(
-        embedding=embedding,
+        **vocabulary,
         fc=reader.linear({"fc": fc_outputs}, len(config.taps) * target_width),
         context_norm=reader.weight("hidden_norm", width),
         blocks=tuple(read_block(reader, shape, layer) for layer in layers),
@@ -72,10 +57,8 @@ def read_dflash(
             for layer in layers
         ),
         final_norm=reader.weight("norm", width),
-        lm_head=lm_head,
-        draft_index=index,
         markov_in=reader.embedding(f"{_MARKOV}1", vocab_size, rank) if rank else None,
         markov_out=reader.linear({f"{_MARKOV}2": columns}, rank) if rank else None,
     )
     refuse_unread((name for name in reader.unread if not name.startswith(_UNUSED_TENSORS)), "The drafter")
-    return config, weights
+    return dataclasses.replace(config, target_copies=copies), weights

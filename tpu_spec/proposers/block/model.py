@@ -18,7 +18,6 @@ from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
-from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.models.rope import rotate
 from tpu_spec.models.target_copies import TargetCopy
 
@@ -133,12 +132,3 @@ def add_markov_bias(weights: DFlashWeights, logits: jax.Array, previous: jax.Arr
         return logits
     embedded = jnp.take(weights.markov_in, previous, axis=0, mode="clip")
     return logits + weights.markov_out(embedded.astype(weights.markov_out.weight.dtype))
-
-
-def in_target_ids(
-    config: DFlashConfig, weights: DFlashWeights, logits: jax.Array, mesh: jax.sharding.Mesh | None
-) -> jax.Array:  # f32[B, draft vocabulary] -> f32[B, V], with -inf outside the draft vocabulary
-    logits = as_whole_rows(logits, mesh)
-    if weights.draft_index is None:
-        return logits[:, : config.block.vocab_size]
-    return jnp.take(logits, weights.draft_index, axis=1, mode="fill", fill_value=-jnp.inf)

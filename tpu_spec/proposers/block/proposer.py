@@ -1,9 +1,7 @@
 """DFlash and DSpark: one pass over a block of mask tokens gives every draft's logits."""
 
 import functools
-import os
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +12,14 @@ from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.layers import Linear, attention_for
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.block import model
-from tpu_spec.proposers.block.checkpoint import read_dflash
-from tpu_spec.proposers.block.config import is_dflash
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
-from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.proposers.pretrained import copies_from_given, open_draft
+from tpu_spec.proposers.interface import TargetStep
+from tpu_spec.proposers.speculator import Speculator
+from tpu_spec.proposers.vocabulary import in_target_ids
 
 
-class DFlashSpeculator(Proposer):
+class DFlashSpeculator(Speculator):
     """Drafts with a DFlash or DSpark checkpoint, inside `Engine` or in your own step function.
 
     The whole block that it was trained with always runs, so a smaller K gives the first K of the same drafts.
@@ -32,7 +29,7 @@ class DFlashSpeculator(Proposer):
         aux_layers: the target's layers whose inputs `propose` needs as `aux_hidden`.
     """
 
-    supports_prefix_caching = True
+    _other_kind = "is no block drafter: its config.json names neither DFlash nor DSpark."
 
     def __init__(
         self,
@@ -54,28 +51,6 @@ class DFlashSpeculator(Proposer):
             width=config.num_slots,
         )
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        name: str | os.PathLike[str],
-        *,
-        embedding: jax.Array,  # [V, Ht]
-        lm_head: jax.Array | None,  # [Ht, V]
-        num_target_layers: int,
-        dtype: Any = None,
-        config: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """Loads a drafter, and checks that it fits the target. The arguments are `EagleSpeculator`'s."""
-        reader, settings, target = open_draft(name, embedding, lm_head, num_target_layers, dtype, config)
-        if not is_dflash(settings):
-            raise ValueError(f"The config.json of {os.fspath(name)!r} names neither DFlash nor DSpark.")
-        drafter = cls(*read_dflash(reader, settings, target), platform=reader.platform, mesh=reader.mesh)
-        drafter.target_copies = copies_from_given(drafter.target_copies, target, embedding, lm_head)
-        return drafter
-
-    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
-        return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
-
     @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
         cache = self._write_context(params, cache, step)
@@ -83,10 +58,10 @@ class DFlashSpeculator(Proposer):
         drafts = sampler.no_drafts(self._config.block.vocab_size)
         if sampler.num_speculative_tokens == 0:
             return drafts, cache
-        # A loop of at most one trip, because XLA copies a cache that passes through a conditional.
-        trips = jnp.any(num_drafts > 0).astype(jnp.int32)
+        # A loop of at most one iteration, because XLA copies a cache that passes through a conditional.
+        num_passes = jnp.any(num_drafts > 0).astype(jnp.int32)
         draw = functools.partial(self._draw, params, cache, step, sampler, num_drafts)
-        return lax.fori_loop(0, trips, lambda *_: draw(), drafts), cache
+        return lax.fori_loop(0, num_passes, lambda *_: draw(), drafts), cache
 
     def _write_context(self, params: DFlashWeights, cache: Any, step: TargetStep) -> list[jax.Array]:
         """Rejected positions are written too. They lie past the context's end until they are overwritten."""
@@ -124,7 +99,8 @@ class DFlashSpeculator(Proposer):
 
         def logits_after(previous: jax.Array, slot: Any) -> jax.Array:
             logits = model.add_markov_bias(params, slots[slot], previous)
-            return model.in_target_ids(config, params, logits, self._mesh)
+            logits = parallel.as_whole_rows(logits, self._mesh)
+            return in_target_ids(logits, params.draft_index, config.block.vocab_size)
 
         drafts, _ = sampler.roll_out(
             logits_after(anchors, 0), (), lambda _, draft, i: (logits_after(draft, i + 1), ()), num_drafts

@@ -2,38 +2,45 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
-
-from tpu_spec.models import parallel
-from tpu_spec.models.checkpoint import Tensors
+from tpu_spec.models.checkpoint import TensorNames, Tensors
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
 from tpu_spec.models.settings import Settings
-from tpu_spec.models.target_copies import TargetCopy, copy_rows
 from tpu_spec.models.weights import WeightReader, read_block, refuse_unread
 from tpu_spec.proposers.eagle.config import read_head_config
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights
+from tpu_spec.proposers.vocabulary import HeadTarget, check_fit, draft_vocabulary, read_vocabulary
 
 # What training keeps beside a head, and norms that the config may turn off.
 _UNUSED_TENSORS = ("verifier_", "t2d", "input_norm.weight", "fc_norm.")
 _MIMO_LAYER = "model.mtp_layers.0"
 
 
-class HeadTarget(NamedTuple):
-    """What a head needs to know of its target, or may share with it."""
-
-    embedding: jax.Array  # [>=V, Ht]
-    lm_head: Linear | None  # None when it is the embedding
-    vocab_size: int
-    num_layers: int
-
-
 def is_head(tensors: Tensors | None) -> bool:
     names = tensors.unread if tensors else ()
     return any(name.startswith(("fc.", "midlayer.")) or ".hidden_norm." in name for name in names)
+
+
+def usual_tensors(settings: Mapping[str, Any]) -> TensorNames:
+    """Returns the names that decide a head's layout, as they usually are for this config.
+
+    A first-generation EAGLE head's config is that of a one-layer model, so it is taken for one.
+    """
+    kind = f"{settings.get('architectures')} {settings.get('speculators_model_type')}".lower()
+    if "eagle3" not in kind and "draft_vocab_size" not in settings:
+        return TensorNames({f"{_MIMO_LAYER}."} if settings.get("model_type") == "mimo" else ())
+    names = {"fc.weight", "layers.0.hidden_norm.weight", "lm_head.weight"}
+    if settings.get("draft_vocab_size"):
+        names.add("d2t")
+    if is_deepspec := "qwen3eagle3" in kind:
+        names.add("layers.1.hidden_norm.weight")
+    block = Settings(settings).nested("transformer_layer_config").values
+    if block or is_deepspec or settings.get("target_hidden_size") not in (None, settings.get("hidden_size")):
+        names.add("embed_tokens.weight")
+    if is_deepspec or block.get("model_type") == "qwen3":
+        names.add("layers.0.self_attn.q_norm.weight")
+    return TensorNames(names)
 
 
 def read_eagle(
@@ -65,18 +72,9 @@ def read_eagle(
     all_read_the_token = is_eagle3 and f"{later}.1.hidden_norm.weight" in tensors
     later_width = 2 * width if all_read_the_token else width
     blocks = (first_block, *(read_block(reader, block, name, input_width=later_width) for name in others))
-    if "embed_tokens.weight" in tensors:
-        embedding = reader.embedding("embed_tokens", vocab_size, width)
-    else:
-        embedding = shared("embed_tokens", target.embedding, width, target_width)
-    target_ids = draft_vocabulary(tensors, settings, vocab_size)
-    columns = reader.split(vocab_size if target_ids is None else len(target_ids))
-    if "lm_head.weight" in tensors:
-        lm_head: Linear | None = reader.linear({"lm_head": columns}, width)
-    else:
-        rows, copies = target_rows(reader, target, target_ids, embedding)
-        lm_head = shared("lm_head", rows, width, target_width)
-        config = dataclasses.replace(config, target_copies=copies)
+    vocabulary, copies = read_vocabulary(
+        reader, target, width, draft_vocabulary(tensors, settings, vocab_size)
+    )
 
     if is_eagle3:
         count = len(config.aux_layers)
@@ -98,9 +96,7 @@ def read_eagle(
         ends = {"fc": reader.linear({"fc": width}, 2 * width, settings["bias"])}
     harmless = _UNUSED_TENSORS if is_eagle3 else _UNUSED_TENSORS[:2]
     refuse_unread((name for name in reader.unread if not name.startswith(harmless)), "The head")
-    outside = columns.width * len(columns.parts)
-    index = None if target_ids is None else reader.integers(draft_index(target_ids, vocab_size, outside))
-    return config, HeadWeights(embedding=embedding, blocks=blocks, lm_head=lm_head, draft_index=index, **ends)
+    return dataclasses.replace(config, target_copies=copies), HeadWeights(blocks=blocks, **vocabulary, **ends)
 
 
 def mtp_prefix(names: Iterable[str], num_layers: int) -> str:
@@ -128,17 +124,8 @@ def read_mtp(
         else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
     )
     fc, token_norm, state_norm, final_norm = (f"{prefix}.{name}" for name in names)
-    own_embedding, own_lm_head = f"{prefix}.embed_tokens", f"{prefix}.shared_head.head"
-    embedding = (
-        reader.embedding(own_embedding, vocab_size, width)
-        if f"{own_embedding}.weight" in tensors
-        else target.embedding
-    )
-    lm_head, copies = (
-        (reader.linear({own_lm_head: reader.split(vocab_size)}, width), ())
-        if f"{own_lm_head}.weight" in tensors
-        else target_rows(reader, target, None, embedding)
-    )
+    modules = f"{prefix}.embed_tokens", f"{prefix}.shared_head.head"
+    vocabulary, copies = read_vocabulary(reader, target, width, None, modules)
     config = HeadConfig(
         method="mtp",
         block=dataclasses.replace(block, windows=(None,)),
@@ -148,75 +135,12 @@ def read_mtp(
         target_copies=copies,
     )
     weights = HeadWeights(
-        embedding=embedding,
+        **vocabulary,
         fc=reader.linear({fc: width}, 2 * width),
         blocks=(read_block(reader, block, prefix),),
-        lm_head=lm_head,
         token_norm=reader.weight(token_norm, width),
         state_norm=reader.weight(state_norm, width),
         final_norm=reader.weight(final_norm, width),
     )
     refuse_unread(name for name in reader.unread if name.startswith(f"{prefix}."))
     return config, weights
-
-
-def target_rows(
-    reader: WeightReader, target: HeadTarget, target_ids: np.ndarray | None, embedding: jax.Array
-) -> tuple[Linear | None, tuple[TargetCopy, ...]]:
-    """Returns the target's LM head for these ids, and how it was copied if it had to be.
-
-    None means that the head's `embedding` is just that.
-    """
-    if target_ids is None:
-        if target.lm_head.weight.dtype == reader.dtype if target.lm_head else embedding is target.embedding:
-            return target.lm_head, ()
-        target_ids = np.arange(target.vocab_size)
-    part = jax.ShapeDtypeStruct(
-        (target.embedding.shape[1], reader.split(len(target_ids)).width), reader.dtype
-    )
-    like: Any = parallel.joined(part, reader.mesh, 1)
-    if not reader.has_values:
-        return Linear(like), ()
-    ids = reader.integers(np.resize(target_ids, like.shape[1]).astype(np.int32))
-    source = target.lm_head.weight if target.lm_head else target.embedding
-    copy = copy_rows(source, ids, like, is_embedding=target.lm_head is None)
-    return Linear(copy.array), (copy,)
-
-
-def draft_index(target_ids: np.ndarray, vocab_size: int, outside: int) -> np.ndarray:  # i32[V]
-    index = np.full(vocab_size, outside, np.int32)
-    index[target_ids] = np.arange(len(target_ids))
-    return index
-
-
-def draft_vocabulary(tensors: Tensors, settings: Mapping[str, Any], vocab_size: int) -> np.ndarray | None:
-    """Returns the target id of each draft id, or None if they are the same."""
-    is_reduced = "speculators_model_type" in settings and ("d2t" in tensors or "t2d" in tensors)
-    size = settings.get("draft_vocab_size") or (min(32_000, vocab_size) if is_reduced else vocab_size)
-    if "d2t" not in tensors and size == vocab_size:
-        return None
-    if "d2t" not in tensors and "t2d" in tensors:
-        name, target_ids = "t2d", np.flatnonzero(tensors.read("t2d", (vocab_size,), is_weight=False))
-    else:  # d2t holds offsets
-        offsets = tensors.read("d2t", (size,), is_weight=False).astype(np.int64)
-        name, target_ids = "d2t", np.arange(size) + offsets
-    if len(np.unique(target_ids)) != size or not 0 <= target_ids.min() <= target_ids.max() < vocab_size:
-        raise ValueError(
-            f"{name} must map {size} draft ids to different ids in the target's vocabulary of {vocab_size}."
-        )
-    return None if np.array_equal(target_ids, np.arange(vocab_size)) else target_ids
-
-
-def check_fit(name: str, value: int, target_value: int) -> None:
-    if value != target_value:
-        raise ValueError(
-            f"The head has {name}={value}, but its target has {target_value}. It was made for another model."
-        )
-
-
-def shared(name: str, weights: Any, width: int, target_width: int) -> Any:
-    if width != target_width:
-        raise ValueError(
-            f"The head has no {name}, and at width {width} cannot share the target's, of {target_width}."
-        )
-    return weights

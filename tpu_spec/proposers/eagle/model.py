@@ -17,6 +17,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
 from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.models.target_copies import TargetCopy
+from tpu_spec.proposers.vocabulary import in_target_ids
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,17 +39,15 @@ class HeadWeights(NamedTuple):
     fc: Linear
     blocks: tuple[Block, ...]
     lm_head: Linear | None = None  # to the draft vocabulary; None when it is the embedding
-    draft_index: jax.Array | None = (
-        None  # i32[V]: each target id's place in the draft vocabulary, or past its end
-    )
+    # i32[V]: each target id's place in the draft vocabulary, or past its end
+    draft_index: jax.Array | None = None
     aux_norm: jax.Array | None = None  # over all the target's states together
     aux_norms: tuple[jax.Array, ...] = ()  # over each
     token_norm: jax.Array | None = None
     state_norm: jax.Array | None = None
     final_norm: jax.Array | None = None
-    later_state_norms: tuple[
-        jax.Array, ...
-    ] = ()  # DeepSpec's later blocks read the token too, like the first
+    # DeepSpec's later blocks read the token too, like the first.
+    later_state_norms: tuple[jax.Array, ...] = ()
 
 
 def first_state(
@@ -127,6 +126,4 @@ def head_logits(
 ) -> jax.Array:  # [N, H] -> f32[N, V]
     """Returns logits in the target's ids, with -inf outside the draft vocabulary."""
     logits = as_whole_rows(lm_head_of(weights)(output), mesh).astype(jnp.float32) * config.logit_scale
-    if weights.draft_index is None:
-        return logits[:, : config.block.vocab_size]
-    return jnp.take(logits, weights.draft_index, axis=1, mode="fill", fill_value=-jnp.inf)
+    return in_target_ids(logits, weights.draft_index, config.block.vocab_size)

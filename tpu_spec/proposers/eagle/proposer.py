@@ -1,8 +1,6 @@
 """EAGLE, EAGLE-3 and MTP: a small head drafts from the target's own states."""
 
-import os
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +8,13 @@ import jax.numpy as jnp
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import attention_for
 from tpu_spec.proposers.adapters import for_any_arrays
-from tpu_spec.proposers.block.config import is_dflash
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
-from tpu_spec.proposers.eagle import checkpoint
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights, first_state, head_logits, run_head
-from tpu_spec.proposers.interface import Proposer, TargetStep
-from tpu_spec.proposers.pretrained import copies_from_given, open_draft
+from tpu_spec.proposers.interface import TargetStep
+from tpu_spec.proposers.speculator import Speculator
 
 
-class EagleSpeculator(Proposer):
+class EagleSpeculator(Speculator):
     """Drafts with a published head, inside `Engine` or in your own step function. See docs/speculation.md.
 
     Attributes:
@@ -27,7 +23,7 @@ class EagleSpeculator(Proposer):
             stands for the last one's output, before the final norm.
     """
 
-    supports_prefix_caching = True
+    _other_kind = "is no EAGLE head. Load a block drafter with DFlashSpeculator."
 
     def __init__(
         self,
@@ -40,45 +36,6 @@ class EagleSpeculator(Proposer):
         self.params, self.method, self.aux_layers = weights, config.method, config.aux_layers
         self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
         self._attention = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name: str | os.PathLike[str],
-        *,
-        embedding: jax.Array,  # [V, Ht]
-        lm_head: jax.Array | None,  # [Ht, V]
-        num_target_layers: int,
-        method: str | None = None,
-        dtype: Any = None,
-        config: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """Loads a head, and checks that it fits the target.
-
-        Args:
-            name: a Hugging Face Hub name or a folder. For "mtp", the target's own.
-            embedding: the target's, shared if the checkpoint has none.
-            lm_head: the target's, likewise. None if it is the embedding.
-            num_target_layers: how many layers the target has.
-            method: by default "eagle" or "eagle3", as the tensors say.
-            dtype: by default that of `lm_head`, or of `embedding`.
-            config: settings that replace those in the checkpoint's `config.json`.
-        """
-        if method not in (None, "eagle", "eagle3", "mtp"):
-            raise ValueError(f"{method=} must be None, 'eagle', 'eagle3' or 'mtp'.")
-        reader, settings, target = open_draft(name, embedding, lm_head, num_target_layers, dtype, config)
-        if is_dflash(settings):
-            raise ValueError(f"{os.fspath(name)!r} is a block drafter. Load it with DFlashSpeculator.")
-        read = checkpoint.read_mtp if method == "mtp" else checkpoint.read_eagle
-        head_config, weights = read(reader, settings, target)
-        if method not in (None, head_config.method):
-            raise ValueError(f"{method=}, but {os.fspath(name)!r} is an {head_config.method} head.")
-        head = cls(head_config, weights, platform=reader.platform, mesh=reader.mesh)
-        head.target_copies = copies_from_given(head.target_copies, target, embedding, lm_head)
-        return head
-
-    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
-        return [self._attention.cache_shape(num_blocks, block_size)] * len(self._config.block.windows)
 
     @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
