@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 from scripts.tpu_estimate import decisions, mosaic, replay
-from tpu_spec import Capacities, TPUSupportedSamplingMetadata, sample, verify
+from tpu_spec import TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.bench import workloads
-from tpu_spec.metadata.sampling_metadata import metadata_shape
 
 CALLS = ("sample", "coupled", "rejection", "block")
 NUM_DRAFTS = 4
@@ -49,8 +48,10 @@ class Program:
         def logits(*positions: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.batch, *positions, self.vocab_size), self.dtype)
 
+        # By the public call, since `calibrate` runs this beside an older package.
+        meta = TPUSupportedSamplingMetadata.from_params([], self.batch, self.vocab_size)
         shapes = {
-            "meta": metadata_shape(self.batch, self.vocab_size, Capacities()),
+            "meta": jax.eval_shape(lambda: meta),
             "positions": jax.ShapeDtypeStruct((self.batch,), np.int32),
         }
         if self.call == "sample":

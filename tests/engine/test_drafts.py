@@ -208,7 +208,7 @@ class Spy:
 
     def fill_bitmasks(self, drafts, bitmasks):
         if drafts:
-            logits = np.array(self.engine._runner._state.slots.drafts.logits)[0, : len(drafts)]
+            logits = np.array(self.engine._runner._state.table.drafts.logits)[0, : len(drafts)]
             self.steps.append((list(self.sequence), list(drafts), logits))
 
 

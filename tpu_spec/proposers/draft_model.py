@@ -38,7 +38,7 @@ class DraftModelProposer(Proposer):
             output, cache = model.forward(params, cache, token_ids, batch)
             last = output.hidden[jnp.arange(len(counts)), jnp.maximum(counts - 1, 0)]
             logits = as_whole_rows(model.logits(params, last), sampler.mesh)
-            return _fit_vocabulary(logits[:, : model.vocab_size], sampler), cache
+            return logits[:, : model.vocab_size], cache
 
         token_ids = jnp.concatenate([step.input_ids[:, :1], step.next_ids], axis=1)
         starts = step.batch.positions[:, 0]
@@ -61,10 +61,3 @@ class DraftModelProposer(Proposer):
         return sampler.roll_out(
             logits, cache, extend, jnp.clip(model.context_length - newest, 0, step.room_for_drafts)
         )
-
-
-def _fit_vocabulary(logits: jax.Array, sampler: DraftSampler) -> jax.Array:
-    """Models that share a tokenizer may pad their vocabularies differently."""
-    vocab_size = sampler.meta.vocab_size or logits.shape[1]
-    missing = max(vocab_size - logits.shape[1], 0)
-    return jnp.pad(logits[:, :vocab_size], ((0, 0), (0, missing)), constant_values=-jnp.inf)

@@ -48,7 +48,7 @@ class DraftSampler:
         `extend(state, token_ids [B], i)` feeds draft i to the drafter and returns the next logits and state.
         A token id of -1 marks a request that needs no further draft. The last draft is never fed.
         """
-        width, drafts = self.num_speculative_tokens, self.no_drafts(logits.shape[1])
+        width, drafts = self.num_speculative_tokens, self.no_drafts(self.meta.vocab_size or logits.shape[1])
         num_drafts = jnp.minimum(num_drafts, width)
         if width == 0:
             return drafts, state
@@ -57,7 +57,7 @@ class DraftSampler:
             index: jax.Array, carry: tuple[Drafts, jax.Array, State]
         ) -> tuple[Drafts, jax.Array, State]:
             drafts, logits, state = carry
-            drafts = self._draw(logits, drafts, index, num_drafts)
+            drafts = self.draw(logits, drafts, index, num_drafts)
             if width == 1:
                 return drafts, logits, state
             fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
@@ -71,11 +71,12 @@ class DraftSampler:
         drafts, _, state = lax.fori_loop(0, num_drafts.max(), add_draft, (drafts, logits, state))
         return drafts, state
 
-    def _draw(self, logits: jax.Array, drafts: Drafts, index: jax.Array, num_drafts: jax.Array) -> Drafts:
+    def draw(self, logits: jax.Array, drafts: Drafts, index: jax.Array, num_drafts: jax.Array) -> Drafts:
+        """Adds draft `index` from logits [B, any], for the requests that want it and have those before."""
         # `block` sees drafts past the point where it stops, so no later round may draw them again.
         stream = self.positions if self.method == "block" else jnp.zeros_like(self.positions)
         token_ids, drawn_from = draw_draft(
-            logits,
+            fit_vocabulary(logits, self.meta),
             self.meta.advance(drafts.token_ids),
             self.positions + index,
             stream,
@@ -88,6 +89,13 @@ class DraftSampler:
         is_wanted = (index < num_drafts) & ((index == 0) | (drafts.token_ids[:, index - 1] >= 0))
         token_ids = jnp.where(is_wanted, token_ids, -1)
         return drafts._replace(token_ids=drafts.token_ids.at[:, index].set(token_ids))
+
+
+def fit_vocabulary(logits: jax.Array, meta: TPUSupportedSamplingMetadata) -> jax.Array:  # [B, any] -> [B, V]
+    """Models that share a tokenizer may pad their vocabularies differently."""
+    vocab_size = meta.vocab_size or logits.shape[1]
+    missing = max(vocab_size - logits.shape[1], 0)
+    return jnp.pad(logits[:, :vocab_size], ((0, 0), (0, missing)), constant_values=-jnp.inf)
 
 
 jax.tree_util.register_dataclass(

@@ -20,7 +20,7 @@ class HybridProposer(Proposer):
     def __init__(self, lookup: SuffixProposer, drafter: Proposer) -> None:
         self.params, self.aux_layers = drafter.params, drafter.aux_layers
         self.supports_prefix_caching = drafter.supports_prefix_caching
-        self.target_copies = drafter.target_copies
+        self.target_copies, self.reads_hidden_states = drafter.target_copies, drafter.reads_hidden_states
         self._lookup, self._drafter = lookup, drafter
 
     def cache_shape(self, num_blocks: int, block_size: int) -> Any:

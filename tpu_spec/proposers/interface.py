@@ -67,6 +67,7 @@ class Proposer(abc.ABC):
 
     Attributes:
         params: a pytree of weights. It is passed back to `propose`, so that it is not compiled in.
+        reads_hidden_states: whether it reads `TargetStep.last_hidden`, which a host may otherwise leave out.
         aux_layers: the target's layers whose inputs it reads, as `TargetStep.aux_hidden`.
         max_speculative_tokens: the most drafts that it can give in a step, if there is such a limit.
         supports_prefix_caching: whether requests may share its blocks, so that a first chunk may start past
@@ -76,6 +77,7 @@ class Proposer(abc.ABC):
     """
 
     params: Any = ()
+    reads_hidden_states: bool = False
     aux_layers: tuple[int, ...] = ()
     max_speculative_tokens: int | None = None
     supports_prefix_caching: bool = False

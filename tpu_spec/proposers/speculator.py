@@ -14,7 +14,7 @@ from tpu_spec.proposers.interface import Proposer
 class Speculator(Proposer):
     """A few Llama blocks with a paged cache, for `Engine` or for your own step function."""
 
-    supports_prefix_caching = True
+    reads_hidden_states = supports_prefix_caching = True
     _other_kind: ClassVar[str]  # what `from_pretrained` says of a checkpoint that is not for this class
     method: str
     _attention: Any

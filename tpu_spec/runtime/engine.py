@@ -32,9 +32,9 @@ from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
-from tpu_spec.runtime.scopes import Scopes
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.weight_updates import Checkpoints, Followers, updated_weights
+from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.tokenizer import Tokenizer
 
 

@@ -17,7 +17,7 @@ from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.grammar import Grammar, RequestGrammar
 from tpu_spec.runtime.request import HostRequest
-from tpu_spec.runtime.scopes import Scopes
+from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.text_stream import text_streams
 from tpu_spec.text.tokenizer import Tokenizer
 

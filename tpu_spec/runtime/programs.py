@@ -17,7 +17,8 @@ from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime.fused_step import Chunk, FusedStep, Request, Slots, State, Weights
+from tpu_spec.runtime.fused_step import Chunk, FusedStep, State, Weights
+from tpu_spec.serving.table import Table
 
 
 @contextlib.contextmanager
@@ -76,10 +77,6 @@ def _integers(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
-def _words(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.uint32)
-
-
 def _booleans(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.bool_)
 
@@ -128,12 +125,17 @@ class Programs:
                 name, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state), (), state
             )
         if name == "admit":
-            return self._program(name, step.admit, (state, _integers(1), self._requests(1)), state)
+            return self._program(name, step.admit, (state, _integers(1), *self._requests(1)), state)
         run: Callable[..., Any]
         inputs: tuple[Any, ...]
         if name in self._prefills:
             size = self._prefills[name]
-            inputs = (_integers(size), *self._chunks(size), self.grammar_bitmask(size, 1), self._extras(size))
+            inputs = (
+                _integers(size),
+                *self._chunks(size),
+                self.grammar_bitmask(size, 1),
+                self._extra_inputs(size),
+            )
             run = step.prefill
         else:
             size, k = self._decodes[name]
@@ -161,7 +163,7 @@ class Programs:
     def grammar_bitmask(self, num_reqs: int, num_positions: int) -> jax.ShapeDtypeStruct:
         return _integers(num_reqs, num_positions, bitmask_words(self.step.target.vocab_size))
 
-    def _extras(self, count: int) -> dict[str, ExtraInput]:
+    def _extra_inputs(self, count: int) -> dict[str, ExtraInput]:
         chunk = (count, self._config.prefill_widths[count])
         return {
             name: ExtraInput(jax.ShapeDtypeStruct((*chunk, *token.shape), token.dtype), _booleans(count))  # type: ignore[arg-type]
@@ -171,12 +173,14 @@ class Programs:
     def _chunks(self, count: int) -> tuple[Any, Chunk]:
         return _integers(count, self._config.blocks_per_sequence), Chunk(*[_integers(count)] * 4)
 
-    def _requests(self, count: int) -> Request:
-        return Request(
-            token_ids=_integers(count, self._config.max_model_len),
-            length=_integers(count),
-            meta=metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities),
-            scope=_words(count, SCOPE_WORDS),
+    def _requests(self, count: int) -> tuple[Any, ...]:
+        """Returns the arguments of `Table.joining`."""
+        meta = metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities)
+        return (
+            meta,
+            _integers(count, self._config.max_model_len),
+            _integers(count),
+            _integers(count, SCOPE_WORDS),
         )
 
     @functools.cached_property
@@ -184,29 +188,32 @@ class Programs:
     def state(self) -> State:
         step, count = self.step, self._config.max_num_seqs
         cache_size = (self._config.pool_size, self._config.block_size)
+        meta, token_ids, _, scope = self._requests(count)
         state = State(
-            Slots(
-                self._requests(count),
-                _booleans(count),
-                Drafts(_integers(count, step.num_drafts)),
-                _integers(count),
-            ),
+            Table(meta, token_ids, scope, _booleans(count), Drafts(_integers(count, step.num_drafts))),
+            _integers(count),
             step.target.cache_shape(*cache_size),
             step.proposer.cache_shape(*cache_size) if step.proposer and step.num_drafts else (),
         )
         if self._config.method == "coupled":
             return state
 
-        def with_rows(slots: Slots, count: int) -> Slots:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), slots)
+        def first_rows_drafts(
+            weights: Weights, state: State, block_tables: jax.Array, chunk: Chunk
+        ) -> Drafts:
+            rows, _ = step.prefill_rows(
+                weights, state.take(jnp.zeros(1, jnp.int32)), block_tables, chunk, None, {}
+            )
+            return rows.table.drafts
 
         # Whether drafts come with logits is the proposer's choice, which shows in what it returns.
-        arguments = self.unflatten(self.weights), state._replace(slots=with_rows(state.slots, 1))
-        with _on(step.target.mesh):
-            after, _ = jax.eval_shape(step.prefill_rows, *arguments, *self._chunks(1), None, {})
-        slots, mesh = with_rows(after.slots, count), step.target.mesh
-        if mesh and (logits := slots.drafts.logits) is not None and logits.shape[-1] % mesh.size == 0:
-            by_column = NamedSharding(mesh, parallel.along(2, mesh))
-            split: Any = jax.ShapeDtypeStruct(logits.shape, logits.dtype, sharding=by_column)
-            slots = slots._replace(drafts=slots.drafts._replace(logits=split))
-        return state._replace(slots=slots)
+        with _on(mesh := step.target.mesh):
+            logits = jax.eval_shape(
+                first_rows_drafts, self.unflatten(self.weights), state, *self._chunks(1)
+            ).logits
+        if logits is not None:
+            by_column = None
+            if mesh and logits.shape[-1] % mesh.size == 0:
+                by_column = NamedSharding(mesh, parallel.along(2, mesh))
+            logits = jax.ShapeDtypeStruct((count, *logits.shape[1:]), logits.dtype, sharding=by_column)
+        return state._replace(table=state.table._replace(drafts=state.table.drafts._replace(logits=logits)))

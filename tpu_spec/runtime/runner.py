@@ -13,7 +13,7 @@ from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, Request, State
+from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
 
 
@@ -47,22 +47,22 @@ class Runner:
             name: self._input(name, batch.tables[name]) if name in batch.tables else self._constant(0, shape)
             for name, shape in batch.shapes.items()
         }
-        request = Request(
+        settings = self._input("settings", batch.packed)
+        self._state = self._executable("admit")(
+            self._take_state(),
+            self._integers("slot", [slot]),
+            TPUSupportedSamplingMetadata(settings, Tables(**tables), batch.vocab_size, batch.capacities),
             self._put(np.pad(token_ids, (0, self._config.max_model_len - len(token_ids)))[None]),
             self._integers("length", [len(token_ids)]),
-            TPUSupportedSamplingMetadata(
-                self._input("settings", batch.packed), Tables(**tables), batch.vocab_size, batch.capacities
-            ),
-            self._input("scope", np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.uint32)[None]),
+            self._input("scope", np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.int32)[None]),
         )
-        self._state = self._executable("admit")(self._take_state(), self._integers("slot", [slot]), request)
 
     def start_without_prefill(self, prompts: np.ndarray, batch: HostBatch) -> None:  # i32[B, T]
         """Makes the first B slots decode from whatever the cache holds, which is enough to time a step."""
         for slot, prompt in enumerate(prompts):
             self.admit(slot, prompt, batch, None)
         state, is_decoding = self._take_state(), np.arange(self._config.max_num_seqs) < len(prompts)
-        state = state._replace(slots=state.slots._replace(is_decoding=self._put(is_decoding)))
+        state = state._replace(table=state.table._replace(is_decoding=self._put(is_decoding)))
         self._state = jax.block_until_ready(state)
 
     def clear(self) -> None:

@@ -9,14 +9,7 @@ import torch
 import transformers
 
 from tpu_spec.metadata.params import parse_integer
-
-
-class Pass(NamedTuple):
-    """The tokens of one forward pass."""
-
-    token_ids: Any  # i32[B, Q]
-    starts: Any  # i32[B]: the first token's position
-    num_tokens: Any  # i32[B]: the rest of the row is padding. It may be 0.
+from tpu_spec.serving.dense import Pass
 
 
 class Output(NamedTuple):
@@ -72,7 +65,7 @@ class CausalLM:
                 stored.masked_fill_(is_new[:, None, None, None], 0)
 
     def __call__(self, tokens: Pass, *, last_only: bool) -> Output:
-        token_ids, starts, num_tokens = (x.long() for x in tokens)
+        token_ids, starts, num_tokens = (x.long() for x in tokens[:3])
         offsets = torch.arange(token_ids.shape[1], device=token_ids.device)
         is_token = offsets < num_tokens[:, None]
         positions = (starts[:, None] + offsets) * is_token

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tpu_spec.integrations.transformers.causal_lm import CausalLM, Pass, cache_keyword
+from tpu_spec.integrations.transformers.causal_lm import CausalLM, cache_keyword
 from tpu_spec.metadata import tensors
 from tpu_spec.models import agreement
+from tpu_spec.serving.dense import Pass
 
 
 def check_passes(

@@ -18,12 +18,13 @@ from tpu_inference.runner.compilation_manager import CompilationManager
 from tpu_inference.runner.tpu_runner import TPUModelRunner
 
 from tpu_spec.integrations.vllm import step
-from tpu_spec.integrations.vllm.histories import Histories
+from tpu_spec.integrations.vllm.histories import append
 from tpu_spec.integrations.vllm.hooks import around
 from tpu_spec.integrations.vllm.programs import Programs
 from tpu_spec.integrations.vllm.sampler import sampler_of
 from tpu_spec.metadata.params import output_readers
 from tpu_spec.metadata.sampling_metadata import settings_of, with_settings
+from tpu_spec.serving.table import Table
 
 # The runner that is calling the loop, and its step, which is None in warm-up.
 _caller: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar("caller")
@@ -32,7 +33,7 @@ _caller: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar("calle
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _LoopMetadata:
-    histories: Histories
+    histories: Table
     slots: jax.Array  # i32[B]
     step_keys: jax.Array  # the loop tells its sampler nothing of the step but the step's key
     logprobs: bool = dataclasses.field(metadata={"static": True})
@@ -103,9 +104,11 @@ def _sample(
     """Returns the tokens, and the logits: processed ones if `allow_distributed_sampling` is off."""
     is_this_step = jnp.all(jax.random.key_data(metadata.step_keys) == jax.random.key_data(key)[None], axis=1)
     index = jnp.argmax(is_this_step).astype(jnp.int32)
-    meta, positions = metadata.histories.take(metadata.slots)
-    meta = with_settings(meta, min_tokens_left=jnp.maximum(settings_of(meta).min_tokens_left - index, 0))
-    token_ids = metadata.programs.axes.sample(logits, Histories(meta, positions + index)).token_ids
+    meta = metadata.histories.take(metadata.slots).meta
+    before = settings_of(meta)
+    min_tokens_left = jnp.maximum(before.min_tokens_left - index, 0)
+    meta = with_settings(meta, min_tokens_left=min_tokens_left, position=before.position + index)
+    token_ids = metadata.programs.axes.sample(logits, Table(meta)).token_ids
     return (
         jnp.where(token_ids >= 0, token_ids, metadata.eos_token_id),
         logits if allow_distributed_sampling else metadata.programs.processed(logits, meta),
@@ -114,15 +117,15 @@ def _sample(
 
 @functools.partial(jax.jit, static_argnames=("eos_token_ids", "whole"), donate_argnames="histories")
 def append_loop(
-    histories: Histories,
+    histories: Table,
     slots: jax.Array,  # i32[B]
     token_ids: jax.Array,  # i32[steps, B]
     num_steps: jax.Array,
     eos_token_ids: tuple[int, ...],
     whole: NamedSharding,
-) -> Histories:
+) -> Table:
     """Appends what the runner keeps: each row's tokens up to its first end token."""
     is_eos = jnp.isin(token_ids, jnp.array(eos_token_ids, jnp.int32)).astype(jnp.int32)
     is_kept = (jnp.cumsum(is_eos, axis=0) == is_eos) & (jnp.arange(len(token_ids)) < num_steps)[:, None]
-    appended = histories.append(slots, jnp.where(is_kept, token_ids, -1).T)
+    appended = append(histories, slots, jnp.where(is_kept, token_ids, -1).T)
     return jax.lax.with_sharding_constraint(appended, whole)

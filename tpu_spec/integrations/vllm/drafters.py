@@ -15,9 +15,9 @@ from jax import lax
 from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.spec_decode.jax.eagle3 import Eagle3Proposer
 
-from tpu_spec.integrations.vllm.histories import Histories
 from tpu_spec.integrations.vllm.programs import Axes
 from tpu_spec.integrations.vllm.sampler import sampler_of
+from tpu_spec.serving.table import Table
 
 # tpu-inference compiles its drafters with these, and an inner `jax.jit` may have none.
 _COMPILER_OPTIONS = {
@@ -30,7 +30,7 @@ _STATIC_ARGUMENTS = ("num_speculative_tokens", "layer_name_to_kvcache_index")
 class _Drawer:
     """Lives for one trace of a drafter, and takes the place of its `_get_draft_token_ids`."""
 
-    def __init__(self, proposer: Any, axes: Axes, rows: Histories) -> None:
+    def __init__(self, proposer: Any, axes: Axes, rows: Table) -> None:
         self._proposer, self._axes, self._rows = proposer, axes, rows
 
     def next_token(self, weights: Any, hidden_states: jax.Array) -> jax.Array:  # [B, D] -> i32[B]
@@ -39,7 +39,7 @@ class _Drawer:
         return lax.with_sharding_constraint(token_ids, self._axes.by_rank)
 
     def whole_block(self, weights: Any, hidden_states: jax.Array) -> jax.Array:  # [B * block, D] -> i32[B, K]
-        num_reqs, width = len(self._rows.positions), hidden_states.shape[1]
+        num_reqs, width = self._rows.meta.padded_num_reqs, hidden_states.shape[1]
         # A block's first place holds the last known token.
         drafted = hidden_states.reshape(num_reqs, -1, width)[:, 1 : 1 + self._proposer.num_speculative_tokens]
         logits = self._proposer.compute_logits_fn(weights, drafted.reshape(-1, width), None)
@@ -63,7 +63,7 @@ def _with_shared_noise(propose: Callable[..., Any], draw: Callable[..., jax.Arra
         compiler_options=_COMPILER_OPTIONS,
     )
     def propose_with_noise(
-        proposer: Any, axes: Axes, histories: Histories, slots: jax.Array, kv_caches: Any, **arguments: Any
+        proposer: Any, axes: Axes, histories: Table, slots: jax.Array, kv_caches: Any, **arguments: Any
     ) -> Any:
         drawing = copy.copy(proposer)
         drawing._get_draft_token_ids = functools.partial(draw, _Drawer(proposer, axes, histories.take(slots)))

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_spec.core.results import SampleOutput
-from tpu_spec.integrations.vllm.histories import PADDING_SLOT, Histories
+from tpu_spec.integrations.vllm.histories import PADDING_SLOT, append
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
+from tpu_spec.proposers.drafts import fit_vocabulary
 from tpu_spec.sampler import api
+from tpu_spec.serving.table import Table
 
 ANY_DRAFT = -2
 
@@ -37,16 +39,16 @@ class Axes:
     def logits(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(self.rows, self.vocab))
 
-    def sample(self, logits: jax.Array, rows: Histories) -> SampleOutput:
-        return api.sample(logits, rows.meta, rows.positions, mesh=self.mesh, vocab_axis=self.vocab)
+    def sample(self, logits: jax.Array, rows: Table) -> SampleOutput:
+        return api.sample(logits, rows.meta, mesh=self.mesh, vocab_axis=self.vocab)
 
-    def draft(self, rows: Histories, logits: jax.Array) -> tuple[Histories, jax.Array]:  # i32[B]
+    def draft(self, rows: Table, logits: jax.Array) -> tuple[Table, jax.Array]:  # i32[B]
         """Draws as the target will, and returns the rows as they are if the drafts are accepted."""
-        missing = max((rows.meta.vocab_size or 0) - logits.shape[1], 0)
-        logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
+        if logits.shape[1] < (rows.meta.vocab_size or 0):  # cutting them would move logits between chips
+            logits = fit_vocabulary(logits, rows.meta)
         # The runner needs a draft for every row, and any token is a valid one.
         token_ids = jnp.maximum(self.sample(logits, rows).token_ids, 0)
-        return rows.after(token_ids[:, None]), token_ids
+        return rows.appended(token_ids[:, None]), token_ids
 
 
 class Plan(NamedTuple):
@@ -81,42 +83,41 @@ class Programs:
         self.process_drafted = jax.jit(self.process_drafted_step, out_shardings=axes.logits)
 
     def sample_step(
-        self, histories: Histories, logits: jax.Array, slots: jax.Array
-    ) -> tuple[Histories, jax.Array, jax.Array]:  # i32[B] tokens and status
+        self, histories: Table, logits: jax.Array, slots: jax.Array
+    ) -> tuple[Table, jax.Array, jax.Array]:  # i32[B] tokens and status
         drawn = self.axes.sample(logits, histories.take(slots))
         token_ids = jnp.maximum(drawn.token_ids, 0)
         status = jnp.where(slots == PADDING_SLOT, 0, drawn.status)
-        return histories.append(slots, token_ids[:, None]), token_ids, status
+        return append(histories, slots, token_ids[:, None]), token_ids, status
 
     def verify_step(
-        self, histories: Histories, logits: jax.Array, draft_token_ids: jax.Array, table: jax.Array
-    ) -> tuple[Histories, jax.Array, jax.Array]:  # i32[R, K + 1] tokens, i32[R] status
+        self, histories: Table, logits: jax.Array, draft_token_ids: jax.Array, table: jax.Array
+    ) -> tuple[Table, jax.Array, jax.Array]:  # i32[R, K + 1] tokens, i32[R] status
         plan = Plan.of(table)
         rows = histories.take(plan.slots)
         result = api.verify(
             logits,
             plan.drafts(draft_token_ids),
             rows.meta,
-            rows.positions,
             cu_num_logits=jnp.pad(jnp.cumsum(plan.num_rows), (1, 0)),
             mesh=self.axes.mesh,
             vocab_axis=self.axes.vocab,
         )
         is_next = jnp.arange(result.token_ids.shape[1])[None] == result.num_sampled[:, None]
         token_ids = jnp.where(is_next & (result.status != 0)[:, None], 0, result.token_ids)
-        return histories.append(plan.slots, token_ids), token_ids, result.status
+        return append(histories, plan.slots, token_ids), token_ids, result.status
 
     @staticmethod
     def arrange_tokens(token_ids: jax.Array, indices: jax.Array) -> jax.Array:
         """Picks from the flattened tokens. The index -1 gives -1."""
         return jnp.where(indices >= 0, token_ids.reshape(-1)[indices], -1)
 
-    def process_step(self, histories: Histories, logits: jax.Array, slots: jax.Array) -> jax.Array:
+    def process_step(self, histories: Table, logits: jax.Array, slots: jax.Array) -> jax.Array:
         """Returns the logits that `--logprobs-mode processed_logprobs` describes."""
         return self.processed(logits, histories.take(slots).meta)
 
     def process_drafted_step(
-        self, histories: Histories, logits: jax.Array, draft_token_ids: jax.Array, table: jax.Array
+        self, histories: Table, logits: jax.Array, draft_token_ids: jax.Array, table: jax.Array
     ) -> jax.Array:
         """The same under speculation, where each row has seen the drafts before it."""
         plan, row_ids = Plan.of(table), jnp.arange(len(logits))

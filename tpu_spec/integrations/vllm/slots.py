@@ -11,10 +11,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_spec.integrations.vllm import histories, parameters
-from tpu_spec.integrations.vllm.histories import PADDING_SLOT, Histories
+from tpu_spec.integrations.vllm.histories import PADDING_SLOT
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import has_penalties
+from tpu_spec.serving.table import Table
 
 _JOINS_PER_COPY = 4
 
@@ -42,7 +43,7 @@ class Slots:
         self._write = jax.jit(histories.write_records, donate_argnums=0, out_shardings=whole)
         self._widen = jax.jit(histories.widen_histories, static_argnums=1, out_shardings=whole)
         empty = jax.jit(histories.empty_histories, static_argnums=(0, 1, 2), out_shardings=whole)
-        self.histories: Histories = empty(max_num_reqs + 1, vocab_size, capacities)
+        self.histories: Table = empty(max_num_reqs + 1, vocab_size, capacities)
         self.slot_of: dict[str, int] = {}
         self._free = [slot for slot in range(max_num_reqs + 1) if slot != PADDING_SLOT]
         self._random = random.Random(seed)
@@ -85,7 +86,7 @@ class Slots:
             if has_penalties(params):
                 self._make_room(state)
         batch = HostBatch(_JOINS_PER_COPY, self._vocab_size, self._capacities)
-        slots, positions = [PADDING_SLOT] * _JOINS_PER_COPY, [0] * _JOINS_PER_COPY
+        slots = [PADDING_SLOT] * _JOINS_PER_COPY
         for row, (state, params) in enumerate(zip(states, all_params, strict=True)):
             if params.seed is None:
                 seed = self._seeds.setdefault(state.req_id, self._random.getrandbits(64))
@@ -99,8 +100,8 @@ class Slots:
                 output_token_ids=state.output_token_ids,
             )
             self.slot_of[state.req_id] = slots[row] = self._free.pop()
-            positions[row] = state.num_tokens
-        self.histories = self._write(self.histories, histories.as_records(batch, slots, positions))
+            batch.write(row, position=state.num_tokens)
+        self.histories = self._write(self.histories, histories.as_records(batch, slots))
 
     def _make_room(self, state: Any) -> None:
         """Counts a request's distinct outputs, which is next needed a quarter of the capacity later."""
