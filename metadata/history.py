@@ -1,23 +1,58 @@
 """Appends tokens to the history that penalties, bad words, length limits and noise read, on the device."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.core.jax_settings import in_32_bits
-from tpu_spec.metadata.layout import NO_LIMIT, Tables, unpack_settings, with_settings
+from tpu_spec.metadata.layout import (
+    COLUMN,
+    FIRST_STOP_COLUMN,
+    NO_LIMIT,
+    Tables,
+    unpack_settings,
+    with_settings,
+)
 
+Arrays = tuple[Any, Tables]  # a batch's settings, i32[B, columns], and its tables
 _History = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # ids, counts, how many, recent
+_CHANGING = [Tables._fields.index(name) for name in ("output_ids", "output_counts", "recent_outputs")]
+
+
+def advance(arrays: Arrays, token_ids: Any, append: Callable[..., list[Any]]) -> Arrays:
+    """`append` is `append_tokens`, or what stands for it on the arrays' device."""
+    packed, tables = arrays[0], list(arrays[1])
+    _check_tokens(token_ids, packed.shape[0])
+    packed, *changed = append([packed, *(tables[place] for place in _CHANGING)], token_ids)
+    # Not `_replace`, which gives an empty tuple under torch 2.11's `torch.compile`.
+    for place, table in zip(_CHANGING, changed, strict=True):
+        tables[place] = table
+    return packed, Tables(*tables)
+
+
+def finished(packed: Any, token_ids: Any) -> Any:  # i32[B] or i32[B, n] -> bool[B]
+    """Written in operators that every array library has."""
+    _check_tokens(token_ids, packed.shape[0])
+    tokens = token_ids[:, None, None] if token_ids.ndim == 1 else token_ids[:, :, None]
+    has_stopped = ((tokens == packed[:, None, FIRST_STOP_COLUMN:]) & (tokens >= 0)).any(2).any(1)
+    return has_stopped | (packed[:, COLUMN["max_tokens_left"]] == 0) | (packed[:, COLUMN["is_request"]] == 0)
+
+
+def _check_tokens(token_ids: Any, rows: int) -> None:
+    if token_ids.ndim not in (1, 2) or token_ids.shape[0] != rows:
+        raise ValueError(f"token_ids.shape={tuple(token_ids.shape)} must be ({rows},) or ({rows}, n).")
+    if "int" not in str(token_ids.dtype):
+        raise ValueError(f"token_ids must hold integers, not {token_ids.dtype}.")
 
 
 @jax.jit
 @in_32_bits
-def append_tokens(
-    packed: jax.Array,  # i32[B, columns]
-    tables: Tables,
-    token_ids: jax.Array,  # i32[B] or i32[B, n]; negative ids are skipped
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """Returns the new settings, and the fields of `tables` that change."""
+def append_tokens(changing: list[jax.Array], token_ids: jax.Array) -> list[jax.Array]:  # i32[B] or i32[B, n]
+    """Takes and returns the settings and the tables that change. Negative ids are skipped."""
+    packed, ids, counts, recent = changing
     settings = unpack_settings(packed)
     token_ids = token_ids.astype(jnp.int32)
     token_ids = token_ids[:, None] if token_ids.ndim == 1 else token_ids
@@ -42,7 +77,7 @@ def append_tokens(
         jnp.any(is_counted | is_remembered),
         lambda history: lax.scan(append, history, token_ids.T)[0],
         lambda history: history,
-        (tables.output_ids, tables.output_counts, settings.num_distinct_outputs, tables.recent_outputs),
+        (ids, counts, settings.num_distinct_outputs, recent),
     )
     num_added = (token_ids >= 0).sum(axis=1, dtype=jnp.int32)
     max_left = settings.max_tokens_left
@@ -53,4 +88,4 @@ def append_tokens(
         max_tokens_left=jnp.where(max_left == NO_LIMIT, NO_LIMIT, jnp.maximum(max_left - num_added, 0)),
         position=settings.position + num_added,
     )
-    return packed, {"output_ids": ids, "output_counts": counts, "recent_outputs": recent}
+    return [packed, ids, counts, recent]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.core.results import GatheredDrafts
+from tpu_spec.metadata.jax_arrays import as_integers
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.metadata.sampling_metadata import as_integers
 
 
 def gather_drafts(

@@ -4,7 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tpu_spec.torch_devices import keep_launch_barrier_off as _keep_launch_barrier_off
+from tpu_spec.metadata import array_libraries as _array_libraries
+from tpu_spec.torch import devices as _torch
 
 if TYPE_CHECKING:
     from tpu_spec.compilation.compile_counter import recompile_guard
@@ -46,7 +47,8 @@ _MODULES = {
 } | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "torch.public_calls")
 
 
-_keep_launch_barrier_off()  # before anything imports JAX
+_array_libraries.finders.append(_torch.metadata_library)
+_torch.keep_launch_barrier_off()  # before anything imports JAX
 if "jax" in sys.modules:
     # From jax 0.11.2, importing Pallas makes every jitted function compile again. So it must not wait.
     importlib.import_module("jax.experimental.pallas.tpu")

@@ -8,9 +8,9 @@ import numpy as np
 from tests.engine import tiny
 from tpu_spec import EagleSpeculator, SamplingParams
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.metadata import tensors
 from tpu_spec.models import PagedBatch
 from tpu_spec.proposers import DraftSampler, TargetStep
+from tpu_spec.torch import tensors
 
 # With these, a random head that drafts the same three tokens is often right.
 FEW_TOKENS = [SamplingParams(seed=seed, allowed_token_ids=[0, 100, 200], temperature=3) for seed in range(4)]

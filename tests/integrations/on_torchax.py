@@ -12,7 +12,7 @@ from tests.integrations.test_torch import MASKS, random_logits, requests
 from tests.sampler import harness
 from tests.sampler.harness import ROWS
 from tpu_spec import processed_logits, recompile_guard, sample, verify
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 from tests.sampler import harness
 from tpu_spec import SamplingParams, recompile_guard, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 
 @pytest.fixture(params=[None, "cpu", "xla"])

@@ -17,7 +17,7 @@ from tests.sampler.harness import DRAFTS, GREEDY, ROWS, VOCAB, WIDTH
 from tests.sampler.test_metadata import input_batch
 from tpu_spec import SamplingParams, gather_drafts, processed_logits, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow

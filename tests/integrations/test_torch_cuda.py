@@ -15,12 +15,11 @@ from tpu_spec import (
     gather_drafts,
     processed_logits,
     sample,
-    torch_devices,
     verify,
 )
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
-from tpu_spec.metadata import tensors
 from tpu_spec.sampler.backends import probe
+from tpu_spec.torch import devices, tensors
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -33,7 +32,7 @@ SEEDS = range(12 if ON_GPU else 2)
 @pytest.fixture
 def device(triton, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setitem(torch_devices._MODULES, "cpu", "tpu_spec.torch.cuda")
+        monkeypatch.setitem(devices._MODULES, "cpu", "tpu_spec.torch.cuda")
     return torch.device("cuda:0" if ON_GPU else "cpu")
 
 

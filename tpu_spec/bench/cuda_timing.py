@@ -14,7 +14,7 @@ import triton.language as tl
 import tpu_spec
 from tpu_spec.bench import cuda_peers, jax_timing
 from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, SORTING, Task
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 _CALLS, _EAGER_CALLS, _REPLAYS = 10, 100, 7
 _CHUNK = tl.constexpr(4096)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.metadata import tensor_calls
+from tpu_spec.torch import tensor_calls
 
 
 class PagedBatch(NamedTuple):

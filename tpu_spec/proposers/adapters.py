@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_spec.metadata import tensor_calls, tensors
 from tpu_spec.models import caller_mesh
+from tpu_spec.torch import tensor_calls, tensors
 
 Propose = TypeVar("Propose", bound=Callable[..., Any])
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from tpu_spec.metadata import tensors
 from tpu_spec.models import checkpoint
 from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
@@ -21,6 +20,7 @@ from tpu_spec.proposers.loading import Draft, plan_proposer, split_draft
 from tpu_spec.proposers.vocabulary import HeadTarget
 from tpu_spec.runtime.loading import read_config
 from tpu_spec.runtime.programs import Programs
+from tpu_spec.torch import tensors
 
 Source = Name | Mapping[str, Any]  # a checkpoint, or its tensors
 # How a draft was saved, which says nothing about what it computes.

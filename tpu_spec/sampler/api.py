@@ -11,13 +11,9 @@ from jax import lax
 from tpu_spec.core.call import DEFAULT_CHUNK_BYTES, METHODS, Call, Options
 from tpu_spec.core.jax_settings import default_promotion, in_32_bits, narrowed
 from tpu_spec.core.results import Answer, SampleOutput, VerifyOutput
+from tpu_spec.metadata.jax_arrays import as_integers
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.metadata.sampling_metadata import (
-    TPUSupportedSamplingMetadata,
-    as_integers,
-    settings_of,
-    with_settings,
-)
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
 from tpu_spec.sampler import arguments
 from tpu_spec.sampler.backends import choice
 from tpu_spec.sampler.backends.interface import Backend

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.core.call import LOGPROBS_MODES
+from tpu_spec.metadata.jax_arrays import as_integers
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, bitmask_words
 from tpu_spec.metadata.params import parse_integer
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, as_integers
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 
 
 def check_logits(name: str, logits: Any, leading: tuple[int | None, ...], vocab_size: int | None) -> int:

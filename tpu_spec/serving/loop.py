@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.core.results import VerifyOutput
-from tpu_spec.metadata import tensor_calls, tensors
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
@@ -24,6 +23,7 @@ from tpu_spec.serving.dense import BLOCK_SIZE, Pass
 from tpu_spec.serving.scopes import Scopes
 from tpu_spec.serving.step import Step
 from tpu_spec.serving.table import Table
+from tpu_spec.torch import tensor_calls, tensors
 
 _plain_finisher = functools.cache(dense.finisher)  # loops without a proposer share their programs
 

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_spec import torch_devices
-from tpu_spec.metadata import device_cache, tensors
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, device_of, packed_of
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, packed_of
 from tpu_spec.sampler.arguments import check_meta, parse_word
+from tpu_spec.torch import devices, tensors
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, list, tuple, range)
 _ONE_OR_PER_ROW = ("positions", "stream")
@@ -18,9 +17,7 @@ _PLAIN_TYPES = frozenset((type(None), str, int, bool))
 
 
 def holds_tensors(value: Any) -> bool:
-    if isinstance(value, TPUSupportedSamplingMetadata):
-        return device_of(value) is not None
-    return tensors.is_tensor(value)
+    return tensors.is_tensor(packed_of(value) if isinstance(value, TPUSupportedSamplingMetadata) else value)
 
 
 def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -31,7 +28,7 @@ def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     device = first.device
     if not _needs_no_placing(arguments, first, device):
         arguments = _on_device(function.__name__, arguments, device)
-    return torch_devices.runner_for(device)(function, arguments)
+    return devices.runner_for(device)(function, arguments)
 
 
 def _needs_no_placing(arguments: dict[str, Any], first: Any, device: Any) -> bool:
@@ -71,7 +68,7 @@ def _on_device(call_name: str, arguments: dict[str, Any], device: Any) -> dict[s
 
 def _placed(name: str, value: Any, device: Any) -> Any:
     if isinstance(value, TPUSupportedSamplingMetadata):
-        if device_of(value) == device:
+        if holds_tensors(value) and packed_of(value).device == device:
             return value
         return jax.tree.map(lambda leaf: tensors.to_device(name, leaf, device), value)
     if name != "meta" and (tensors.is_tensor(value) or isinstance(value, _ARRAY_TYPES)):
@@ -87,4 +84,4 @@ def _per_row(call_name: str, name: str, value: Any, num_rows: int, device: Any) 
     if np.ndim(value) > 0:
         return tensors.to_device(name, value, device)
     # If two calls shared a tensor whenever their numbers were equal, torch_xla would see another graph.
-    return device_cache.shared_copy(f"{call_name} {name}", np.full(num_rows, parse_word(name, value)), device)
+    return tensors.shared.array(f"{call_name} {name}", np.full(num_rows, parse_word(name, value)), device)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import torch
 
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -13,8 +13,6 @@ import torch
 
 from tpu_spec.core.call import DEFAULT_CHUNK_BYTES, Call, Options
 from tpu_spec.core.results import GatheredDrafts
-from tpu_spec.metadata import tensors
-from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.sampling_metadata import (
     TPUSupportedSamplingMetadata,
     capacity_sizes_of,
@@ -24,6 +22,7 @@ from tpu_spec.metadata.sampling_metadata import (
 from tpu_spec.sampler import api
 from tpu_spec.sampler.arguments import check_meta, parse_word
 from tpu_spec.sampler.backends import probe
+from tpu_spec.torch import tensors
 from tpu_spec.torch.shapes import ShapedCall
 from tpu_spec.triton_kernels import history
 from tpu_spec.triton_kernels.launch import ALIGNMENT
@@ -45,7 +44,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if "meta" in arguments:
         return _draw(function, first, arguments)
     _result_shapes(ShapedCall.of(function, arguments)[0])
-    return (_gather_drafts if "input_ids" in arguments else _append_tokens)(**arguments)
+    return (_gather_drafts if "input_ids" in arguments else history.append_tokens)(**arguments)
 
 
 def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[str, Any]) -> Any:
@@ -56,7 +55,7 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
         stream = _same_for_all(parse_word("stream", stream), num_requests, logits) if stream else None
     drafts, draft_logits, grammar = get("draft_token_ids"), get("draft_logits"), get("grammar_bitmask")
     if (positions := get("positions")) is None:
-        positions = meta.positions
+        positions = tensors.column(packed_of(meta), "position")
     elif type(positions) is int:
         positions = _same_for_all(parse_word("positions", positions), num_requests, logits)
     others = (positions, grammar, stream, drafts, draft_logits, get("cu_num_logits"), get("in_prefill"))
@@ -137,13 +136,6 @@ def _probe(dtype: torch.dtype, vocab_size: int, device: torch.device) -> None:
             f" place of {list(map(int, expected))}. Please report this, with the output of `tpu-spec check`."
             " Until then, sample from CPU tensors."
         )
-
-
-def _append_tokens(packed: torch.Tensor, tables: Tables, token_ids: torch.Tensor) -> tuple[Any, Any]:
-    packed, changed = history.append_tokens(packed, tables, token_ids)
-    is_added = token_ids >= 0
-    tensors.column(packed, "position").add_(is_added if is_added.ndim == 1 else is_added.sum(1))
-    return packed, changed
 
 
 def _gather_drafts(

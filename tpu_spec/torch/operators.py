@@ -20,6 +20,7 @@ from tpu_spec.metadata.sampling_metadata import (
     tables_of,
 )
 from tpu_spec.sampler import api
+from tpu_spec.torch import metadata_arrays, tensors
 from tpu_spec.torch.arguments import run
 
 # The parameters that an operator takes. "meta" travels as its tensors, vocabulary size and capacities.
@@ -135,3 +136,13 @@ _register(api.sample, _empty_sample)
 _register(api.verify, _empty_verify)
 _register(api.processed_logits, _empty_processed)
 _register(ragged.gather_drafts, _empty_drafts)
+
+
+@torch.library.custom_op("tpu_spec::append_tokens", mutates_args=())
+def append_tokens(changing: list[torch.Tensor], token_ids: torch.Tensor) -> list[torch.Tensor]:
+    """Keeps the metadata's `advance` in the graph."""
+    token_ids = tensors.to_device("token_ids", token_ids, changing[0].device)
+    return metadata_arrays.append_tokens(changing, token_ids)
+
+
+append_tokens.register_fake(lambda changing, token_ids: [table.new_empty(table.shape) for table in changing])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import tensors
 
 
 class _TensorShape(NamedTuple):

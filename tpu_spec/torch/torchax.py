@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from torch.utils import _pytree
 
-from tpu_spec.metadata import tensors
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.torch import tensors
 
 # `jax_jit` finds the tensors in its arguments and results through torch's pytrees.
 if TPUSupportedSamplingMetadata not in _pytree.SUPPORTED_NODES:

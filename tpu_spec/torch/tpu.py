@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from tpu_spec import torch_devices
+from tpu_spec.torch import devices
 from tpu_spec.torch.shapes import ShapedCall
 
 # JAX's name of a chip, where TorchTPU has another.
@@ -29,13 +29,13 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 @functools.cache
 def _chip() -> AbstractMesh:
     name = importlib.import_module("torch.tpu").get_device_name()
-    return torch_devices.chip_named(_KINDS.get(name, name))
+    return devices.chip_named(_KINDS.get(name, name))
 
 
 @functools.cache  # torch keeps every operator that is registered
 def _operator(shaped: ShapedCall) -> tuple[Callable[..., Any], Any]:
     """Returns an operator from the call's tensors to its result's leaves, and the result's tree."""
-    torch_devices.leave_tpu_to_torch("tpu")
+    devices.leave_tpu_to_torch("tpu")
     result_structure = jax.tree.structure(jax.eval_shape(shaped.apply, *shaped.shapes))
 
     def of_arrays(arrays: list[jax.Array]) -> list[jax.Array]:  # `jax_op` makes its schema from these types

@@ -11,10 +11,9 @@ import torch_xla
 from jax._src import tpu_custom_call
 from torch_xla.core import xla_builder, xla_model
 
-from tpu_spec import torch_devices
 from tpu_spec.core.call import Call
-from tpu_spec.metadata import tensors
 from tpu_spec.sampler.backends import probe
+from tpu_spec.torch import devices, tensors
 from tpu_spec.torch.shapes import ShapedCall
 
 # torch_xla 2.9 runs on libtpu 0.0.21, which reads Mosaic kernels up to this version.
@@ -46,7 +45,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 
 def _lower(shaped: ShapedCall, platform: str) -> tuple[Any, Any]:
     """Returns the call as an XLA computation of its tensors, and its result's tree."""
-    torch_devices.leave_tpu_to_torch("xla")
+    devices.leave_tpu_to_torch("xla")
     with _for_the_tpu() if platform == "tpu" else contextlib.nullcontext():
         traced = jax.jit(shaped.apply, keep_unused=True).trace(*shaped.shapes)
         lowered = traced.lower(lowering_platforms=(platform,))
@@ -61,7 +60,7 @@ def _lower(shaped: ShapedCall, platform: str) -> tuple[Any, Any]:
 def _for_the_tpu() -> Iterator[None]:
     """JAX has no public way to write an older Mosaic. If this way stops working, the probe fails."""
     with (
-        jax.sharding.use_abstract_mesh(torch_devices.chip_named(xla_model.xla_device_kind())),
+        jax.sharding.use_abstract_mesh(devices.chip_named(xla_model.xla_device_kind())),
         mock.patch.object(tpu_custom_call, "_FWD_COMPAT_VERSION", _MOSAIC_VERSION, create=True),
         probe.through(_run_now),
     ):

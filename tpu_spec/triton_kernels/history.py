@@ -13,13 +13,14 @@ _ENTRIES = tl.constexpr(1024)
 _RECENT = tl.constexpr(256)  # `Capacities.max_bad_word_length` is below this
 
 
-def append_tokens(packed: Any, tables: layout.Tables, token_ids: Any) -> tuple[Any, dict[str, Any]]:
-    names = ("output_ids", "output_counts", "recent_outputs")
-    copies = [array.contiguous().clone() for array in (packed, *(getattr(tables, name) for name in names))]
+def append_tokens(changing: list[Any], token_ids: Any) -> list[Any]:
+    copies = [array.contiguous().clone() for array in changing]
     tokens = (token_ids[:, None] if token_ids.ndim == 1 else token_ids).contiguous()
     if tokens.numel():
-        _append[(len(packed),)](*(Matrix(array, array.shape[1]) for array in (*copies, tokens)))
-    return copies[0], dict(zip(names, copies[1:], strict=True))
+        _append[(len(tokens),)](*(Matrix(array, array.shape[1]) for array in (*copies, tokens)))
+    is_added = token_ids >= 0
+    copies[0][:, layout.COLUMN["position"]].add_(is_added if is_added.ndim == 1 else is_added.sum(1))
+    return copies
 
 
 @triton.jit

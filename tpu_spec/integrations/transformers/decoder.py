@@ -11,12 +11,10 @@ import jax
 import numpy as np
 import torch
 
-from tpu_spec import torch_devices
 from tpu_spec.core.results import VerifyOutput
 from tpu_spec.integrations.transformers.causal_lm import CausalLM, check_model
 from tpu_spec.integrations.transformers.model_check import check_passes
 from tpu_spec.integrations.transformers.seeds import with_seed
-from tpu_spec.metadata import tensors
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams, parse_integer
@@ -26,6 +24,7 @@ from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.outputs import RequestOutput
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.serving import SpeculativeLoop
+from tpu_spec.torch import devices, tensors
 
 _DEFAULT_MAX_MODEL_LEN = 2048
 
@@ -70,7 +69,7 @@ class TorchDecoder:
         length = _max_length(max_model_len, [check_model(*pair) for pair in models.items()])
         self._models, vocab_size = list(models.values()), model.config.get_text_config().vocab_size
         self._device = tensors.parse_device("The model's device", model.device)
-        torch_devices.runner_for(self._device)  # refuses a device that has none
+        devices.runner_for(self._device)  # refuses a device that has none
         if "draft" in models and (draft.device != model.device or draft_config):
             raise ValueError("A draft model must be on the model's device, and takes no draft_config.")
         num_drafts = parse_integer("num_speculative_tokens", num_speculative_tokens)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from tpu_spec.integrations.transformers.causal_lm import CausalLM, cache_keyword
-from tpu_spec.metadata import tensors
 from tpu_spec.models import agreement
 from tpu_spec.serving.dense import Pass
+from tpu_spec.torch import tensors
 
 
 def check_passes(

@@ -9,11 +9,11 @@ import transformers
 
 from tpu_spec.integrations.transformers import generate_settings
 from tpu_spec.integrations.transformers.seeds import with_seed
-from tpu_spec.metadata import tensors
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.torch import tensors
 from tpu_spec.torch.public_calls import sample
 
 # What a logits processor cannot do, and what does it.

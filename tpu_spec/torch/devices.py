@@ -28,15 +28,35 @@ _imported = functools.cache(importlib.import_module)  # an import takes microsec
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
+def is_tensor(value: Any) -> bool:
+    return _is_torch_instance(value, "Tensor")
+
+
+def is_device(value: Any) -> bool:
+    """JAX has no names for its devices, so a string is torch's."""
+    return isinstance(value, str) or _is_torch_instance(value, "device")
+
+
+def _is_torch_instance(value: Any, class_name: str) -> bool:
+    cls = getattr(sys.modules.get("torch"), class_name, None)
+    return isinstance(cls, type) and isinstance(value, cls)
+
+
+def metadata_library(*values: Any) -> Any:
+    """Finds the metadata's array library for tensors and torch devices."""
+    for value in values:
+        if is_tensor(value) or is_device(value):
+            from tpu_spec.torch import metadata_arrays
+
+            return metadata_arrays
+    return None
+
+
 def runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
-    if device.type not in _MODULES:
+    """Takes a device, or the name of its type."""
+    if (kind := getattr(device, "type", device)) not in _MODULES:
         raise ValueError(f"Tensors on {device} are not supported. Move them to one of {', '.join(_MODULES)}.")
-    return _imported(_MODULES[device.type]).call
-
-
-def jax_runner_for(device: Any) -> Callable[[Callable[..., Any], dict[str, Any]], Any]:
-    """Like `runner_for`, for any JAX function. CUDA tensors are then shared with JAX, as CPU tensors are."""
-    return _imported(_MODULES["cpu"]).call if device.type == "cuda" else runner_for(device)
+    return _imported(_MODULES[kind]).call
 
 
 def keep_launch_barrier_off() -> None:

@@ -9,8 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from tpu_spec import torch_devices
-from tpu_spec.metadata import tensors
+from tpu_spec.torch import devices, tensors
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -38,7 +37,8 @@ def call_on(device: Any, function: Callable[..., Any], /, **arguments: Any) -> A
 
     def run() -> Any:
         placed = {name: jax.tree.map(functools.partial(place, name), x) for name, x in arguments.items()}
-        return torch_devices.jax_runner_for(device)(function, placed)
+        # Triton runs only the sampler's calls. For others, CUDA tensors are shared with JAX as CPU ones are.
+        return devices.runner_for("cpu" if device.type == "cuda" else device)(function, placed)
 
     return tensors.call_uncompiled(run)
 

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from tpu_spec import torch_devices
+from tpu_spec.metadata.device_cache import DeviceCache
 from tpu_spec.metadata.layout import COLUMN, NUM_FLOAT_COLUMNS, unpack_settings
+from tpu_spec.torch import devices
+from tpu_spec.torch.devices import is_tensor
 
 # On these devices equal batches share their tensors, which saves the copies. On CUDA each batch has its own,
 # because a captured graph's are overwritten in place.
@@ -23,19 +25,10 @@ _REGISTERING_PACKAGES = {"jax": "torchax", "xla": "torch_xla"}
 # The torch copies of each live JAX array, by the array's id. An entry goes with its array.
 _copies: dict[tuple[int, Any], Any] = {}
 _call_hidden: Any = None
-
-
-def is_tensor(value: Any) -> bool:
-    return _is_torch_instance(value, "Tensor")
-
-
-def is_torch_device(device: Any) -> bool:
-    return _is_torch_instance(device, "device")
-
-
-def _is_torch_instance(value: Any, class_name: str) -> bool:
-    cls = getattr(sys.modules.get("torch"), class_name, None)
-    return isinstance(cls, type) and isinstance(value, cls)
+shared = DeviceCache(
+    lambda arrays, device: {name: from_numpy(array, device) for name, array in arrays.items()},
+    version_of=lambda tensor: tensor._version,
+)
 
 
 def is_torchax(device: Any) -> bool:
@@ -64,11 +57,9 @@ def call_uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def parse_device(name: str, device: Any) -> Any:
-    """Returns None, a JAX device or sharding, or a torch device with its index. A string is torch's."""
-    if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
-        return device
-    if not (isinstance(device, str) or is_torch_device(device)):
-        raise ValueError(f"{name} must be a JAX device, a torch device or None, not {device!r}.")
+    """Returns a torch device with its index, given one or its name."""
+    if not devices.is_device(device):
+        raise ValueError(f"{name} must be a torch device or its name, not {device!r}.")
     try:
         import torch
 
@@ -76,12 +67,12 @@ def parse_device(name: str, device: Any) -> Any:
             importlib.import_module(package)
         if package == "torchax":  # which makes no tensor outside its environment
             device = torch.device("jax", 0)
-            torch_devices.runner_for(device)
+            devices.runner_for(device)
         else:
             device = torch.empty(0, device=device).device
     except (ImportError, RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
         raise ValueError(f"{name}={device!r} is not available: {error}") from None
-    torch_devices.leave_tpu_to_torch(device.type)
+    devices.leave_tpu_to_torch(device.type)
     return device
 
 
@@ -136,7 +127,7 @@ def shared_with_jax(tensor: Any) -> jax.Array:
 
 def weight_for_jax(tensor: Any) -> jax.Array:
     """Returns a model's weight as a JAX array. A call on the tensor's device uses the tensor for it again."""
-    torch_devices.leave_tpu_to_torch(tensor.device.type)
+    devices.leave_tpu_to_torch(tensor.device.type)
     if is_torchax(tensor.device):
         return tensor.jax()
     tensor = _narrowed(tensor).contiguous()
