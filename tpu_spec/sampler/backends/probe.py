@@ -151,9 +151,11 @@ def _known_rows(dtype: Any, vocab_size: int, num_rows: int) -> tuple[np.ndarray,
     return logits, requests, np.arange(num_rows, dtype=np.int32)
 
 
-def known_case(dtype: Any, vocab_size: int) -> tuple[np.ndarray, dict[str, Any], np.ndarray, np.ndarray]:
+def known_case(
+    dtype: Any, vocab_size: int, num_rows: int = 16
+) -> tuple[np.ndarray, dict[str, Any], np.ndarray, np.ndarray]:
     """Returns logits, the arguments of `from_params`, positions, and the reference's tokens."""
-    logits, requests, positions = _known_rows(dtype, vocab_size, 16)
+    logits, requests, positions = _known_rows(dtype, vocab_size, num_rows)
     call = Call(logits, TPUSupportedSamplingMetadata.from_params(**requests), positions)
     output, _ = reference.run_on_host(call, Options(vocab_size=vocab_size))
     return logits, requests, positions, output.token_ids
