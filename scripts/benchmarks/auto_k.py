@@ -18,7 +18,7 @@ import numpy as np
 from scripts.benchmarks.step_cost import LLAMA_8B, random_head, random_weights
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.flags import parse_draft
-from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.jobs.json_lines import read_prompts
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.llama import build_llama
 from tpu_spec.runtime.loading import Pretrained, load_pretrained

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tpu_spec import Engine, SamplingParams
-from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.jobs.json_lines import read_prompts
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
 from tpu_spec.proposers import DFlashSpeculator
 from tpu_spec.proposers.block.checkpoint import read_dflash
 from tpu_spec.proposers.vocabulary import HeadTarget, draft_index
-from tpu_spec.training.new_head import head_config_for, initial_weights
+from tpu_spec.training.new_drafters import head_config_for, initial_weights
 
 LLAMA_8B = {
     "model_type": "llama",

@@ -20,7 +20,7 @@ import pytest
 
 from tpu_spec import Capacities, Engine, SamplingParams
 from tpu_spec.cli.main import main
-from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.jobs.json_lines import read_prompts
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.outputs import RequestOutput
 

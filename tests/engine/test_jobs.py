@@ -13,7 +13,7 @@ from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.main import main
 from tpu_spec.jobs import json_lines
 from tpu_spec.jobs.job import seed_of_line
-from tpu_spec.jobs.job_results import Results
+from tpu_spec.jobs.results import Results
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.runtime.intake import seed_of_sample
 

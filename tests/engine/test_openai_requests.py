@@ -8,8 +8,8 @@ import pytest
 from tests.engine import tiny_tokenizers
 from tests.engine.chats import CONTENT_LOOPS
 from tpu_spec import SamplingParams
-from tpu_spec.jobs.job_request import read_request
 from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.jobs.request import read_request
 from tpu_spec.text.chat_template import MAX_LIST_ITEMS
 from tpu_spec.text.tokenizer import Tokenizer
 
@@ -97,7 +97,7 @@ def test_empty_tools_are_none_and_reasoning_effort_sets_thinking(prompt_of):
 
 @pytest.mark.parametrize(("template", "takes_parts"), CONTENT_LOOPS.items())
 def test_a_template_that_loops_over_content_gets_parts(tokenizer, template, takes_parts):
-    assert tokenizer.chat_template_outline({"chat_template": template}).takes_parts == takes_parts
+    assert tokenizer.chat_template_features({"chat_template": template}).takes_parts == takes_parts
 
 
 def test_parts_and_keys_that_the_template_names_reach_it(prompt_of):

@@ -24,7 +24,7 @@ from tpu_spec import Engine, SamplingParams
 from tpu_spec.cli.main import main
 from tpu_spec.proposers.block.model import add_markov_bias, slot_logits
 from tpu_spec.proposers.eagle.model import head_logits
-from tpu_spec.runtime.loading import load_pretrained, read_config, read_weights
+from tpu_spec.runtime.loading import load_pretrained, read_config
 from tpu_spec.text.tokenizer import Tokenizer
 from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows, train
 from tpu_spec.training.rows import Conversation
@@ -53,7 +53,9 @@ def states_of(target, aux_layers, *sequences):
     batch = rows.lay_out([[Conversation(x, 1) for x in sequences]], 64, np.random.default_rng(0))
     config = read_config(target)
     compute = jax.jit(target_states, static_argnums=(0, 2))
-    return batch, compute(config, read_weights(target, config, jnp.float32), aux_layers, batch)
+    return batch, compute(
+        config, load_pretrained(target, None, None, "float32").model.params, aux_layers, batch
+    )
 
 
 def test_every_conversation_is_seen_whole_in_each_epoch_and_rows_are_full():

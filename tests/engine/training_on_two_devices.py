@@ -3,20 +3,22 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.models.layers import Linear, lm_head_of
-from tpu_spec.runtime.loading import read_config, read_weights
+from tpu_spec.runtime.loading import load_pretrained, read_config
 from tpu_spec.training import dspark_loss, optimise
-from tpu_spec.training.new_dspark import dspark_config_for, initial_dspark
+from tpu_spec.training.new_drafters import dspark_config_for, initial_dspark
 from tpu_spec.training.rows import Conversation
 
 
 def test_a_batch_split_over_two_chips_trains_as_on_one(tmp_path, target, monkeypatch):
     monkeypatch.setattr(optimise, "TOKENS_PER_STEP", 512)
     config, rng, rows_on_a_chip = read_config(target), np.random.default_rng(0), set()
-    weights, drafter = read_weights(target, config, jnp.float32), dspark_config_for(config, 1, 7)
+    weights, drafter = (
+        load_pretrained(target, None, None, "float32").model.params,
+        dspark_config_for(config, 1, 7),
+    )
     teacher = optimise.Teacher(
         config, weights, Linear(lm_head_of(weights).weight[:, :32]), drafter.aux_layers
     )

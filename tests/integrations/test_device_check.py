@@ -165,9 +165,8 @@ def test_the_hosts_of_a_mesh_all_take_the_same_decision():
 
 def run_check(*flags):
     parser = argparse.ArgumentParser()
-    check.register(parser.add_subparsers())
-    arguments = parser.parse_args(["check", "--batch-size=8", "--vocab-size=200", *flags])
-    return arguments.run(arguments)
+    check.add_flags(parser)
+    return check.run(parser.parse_args(["--batch-size=8", "--vocab-size=200", *flags]))
 
 
 def test_the_report_tells_sound_back_ends_from_faulty_ones(capsys, monkeypatch, triton):

@@ -1,9 +1,8 @@
 """Measures what speculation gains: the same requests under each proposer, method and K, and under none."""
 
 import dataclasses
-import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,17 +29,14 @@ def measure(
     model: str,
     prompts: Sequence[str],
     params: SamplingParams,
-    *,
-    drafts: Sequence[str | list[str]],
-    methods: Sequence[str],
-    draft_lengths: Sequence[int | str],
+    speculations: Iterable[tuple[Any, Any, Any]],  # a draft, a method and a K
     temperatures: Sequence[float],
     options: Mapping[str, Any],
-) -> Iterator[Measurement]:
-    """Yields one measurement per setting and temperature, those without speculation first."""
+) -> list[Measurement]:
+    """Returns one measurement per speculation and temperature, those without speculation first."""
     plain_speed: dict[float, float] = {}
-    settings: list[Any] = [(None, None, 0), *itertools.product(drafts, methods, draft_lengths)]
-    for draft, method, length in settings:
+    measurements = []
+    for draft, method, length in [(None, None, 0), *speculations]:
         own = {"draft": draft, "method": method or "coupled", "num_speculative_tokens": length}
         if draft is None:
             own["draft_config"] = None
@@ -68,7 +64,7 @@ def measure(
             drafted = np.sum([output.drafted_by_position for output in outputs], axis=0)
             accepted = np.sum([output.accepted_by_position for output in outputs], axis=0)
             per_step, speed = float(tokens.sum() / steps.sum()), float(tokens.sum() / seconds)
-            yield Measurement(
+            measurement = Measurement(
                 draft="+".join(draft) if isinstance(draft, list) else draft,
                 method=method,
                 num_speculative_tokens=length,
@@ -80,4 +76,6 @@ def measure(
                 tokens_per_second=speed,
                 speedup=speed / plain_speed.setdefault(temperature, speed),
             )
+            measurements.append(measurement)
         del engine  # before the next one's weights are loaded
+    return measurements

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +21,6 @@ from tpu_spec.sampler.api import sample, verify
 _SECONDS_PER_REPEAT, _MOST_CALLS, _REPEATS = 0.05, 1000, 5
 _CALLS_ON_A_GPU = 200
 _VOCAB_AXIS = "model"
-
-
-def device_name() -> str:
-    return jax.local_devices()[0].device_kind
 
 
 def mesh_of(size: int) -> Mesh | None:
@@ -126,9 +122,7 @@ _repeat_fixed_count = jax.jit(_repeat, static_argnums=(0, 1))
 
 def _seconds_per_call(function: Callable[..., Any], *arguments: Any) -> float:
     def seconds(repeat: Callable[..., Any], count: Any) -> float:
-        started = time.perf_counter()
-        jax.block_until_ready(repeat(function, count, *arguments))
-        return time.perf_counter() - started
+        return timeit.timeit(lambda: jax.block_until_ready(repeat(function, count, *arguments)), number=1)
 
     if jax.default_backend() == "gpu":  # there the host waits for the condition of a loop of unknown length
         times = [seconds(_repeat_fixed_count, _CALLS_ON_A_GPU) for _ in range(1 + _REPEATS)]

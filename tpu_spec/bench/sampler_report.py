@@ -1,12 +1,20 @@
-"""Shows the sampler's timings as a table and as a plot."""
+"""Times each sampler on each task, and shows the timings as a table and as a plot."""
 
-from collections.abc import Sequence
+import functools
+import importlib.util
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, VERIFY_BASELINE
+import jax
+from tqdm import tqdm
+
+from tpu_spec.bench import jax_timing
+from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, VERIFY_BASELINE, Task
 from tpu_spec.bench.table import align
 from tpu_spec.core.call import METHODS
+from tpu_spec.sampler.backends.trials import describe
 
 # The case that each of these adds work to.
 _BASELINES = {
@@ -21,6 +29,35 @@ class Timing(NamedTuple):
     case: str
     batch_size: int
     microseconds: dict[str, float]  # per call, by sampler
+
+
+def measure(tasks: Iterable[Task], implementation: str | None, mesh: Any) -> tuple[str, list[Timing]]:
+    """Returns the device's name too."""
+    if mesh is None and _has_torch_cuda(implementation):
+        from tpu_spec.bench import cuda_timing
+
+        device, contenders = cuda_timing.device_name(), cuda_timing.contenders
+    else:
+        device = ("" if mesh is None else f"{mesh.size} x ") + jax.local_devices()[0].device_kind
+        contenders = functools.partial(jax_timing.contenders, mesh=mesh)
+    timings = []
+    for task in tasks:
+        times = {}
+        for name, seconds_per_call in contenders(task, implementation).items():
+            try:
+                times[name] = seconds_per_call() * 1e6
+            except Exception as error:  # a peer of another version must not end the run
+                if name.startswith(OURS):
+                    raise
+                tqdm.write(f"{name} is left out of {task.case}: {describe(error)}", file=sys.stderr)
+        timings.append(Timing(task.case, task.batch_size, times))
+    return device, timings
+
+
+def _has_torch_cuda(implementation: str | None) -> bool:
+    """The peers on a GPU take torch tensors, so there every sampler is timed through torch."""
+    is_wanted = implementation in (None, "triton") and all(map(importlib.util.find_spec, ("torch", "triton")))
+    return is_wanted and importlib.import_module("torch").cuda.is_available()
 
 
 def format_table(timings: Sequence[Timing]) -> str:

@@ -1,16 +1,16 @@
-"""`tpu-spec bench generate`."""
+"""Runs the same requests without speculation, and under each draft, method and K."""
 
 import argparse
 import dataclasses
+import itertools
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from tpu_spec.bench import generation, generation_report
-from tpu_spec.cli import flags, report_files
-from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.cli import bench_flags, flags
 from tpu_spec.core.call import METHODS
+from tpu_spec.jobs.json_lines import PROMPTS_HELP, read_prompts
 from tpu_spec.metadata.params import SamplingParams, parse_integer
 from tpu_spec.models import checkpoint
 from tpu_spec.runtime import devices
@@ -27,14 +27,9 @@ _PROMPTS = (
 )
 
 
-def register(benchmarks: Any) -> None:
-    parser = benchmarks.add_parser(
-        "generate",
-        help="what speculation gains",
-        description="Runs the same requests without speculation, and under each draft, method and K.",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a Hugging Face Hub name or a folder")
+    add("--model", required=True, help=flags.MODEL_HELP)
     add("--draft", nargs="+", default=["ngram"], help=f"{flags.DRAFT_HELP} (default ngram)")
     add("--method", nargs="+", default=["coupled"], choices=METHODS, help="default coupled")
     add(
@@ -50,17 +45,12 @@ def register(benchmarks: Any) -> None:
     add("--top-k", type=int, metavar="K")
     add("--top-p", type=float, metavar="P")
     add("--seed", type=int, help="of the first request; the others count up (default 0)")
-    add(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help='JSON Lines, each with a "prompt" (default: eight short ones)',
-    )
+    add("--prompts", type=Path, metavar="FILE", help=f"{PROMPTS_HELP} (default: eight short ones)")
     add("--max-tokens", type=int, default=128, metavar="N", help="per request (default 128)")
     add("--batch-size", type=int, metavar="N", help="requests at once, like --max-num-seqs (default 1)")
     flags.add_other_engine_flags(parser)
-    report_files.add_flags(parser)
-    parser.set_defaults(run=run, max_model_len=2048)
+    bench_flags.add_files(parser)
+    parser.set_defaults(max_model_len=2048)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -73,22 +63,14 @@ def run(arguments: argparse.Namespace) -> int:
     options = flags.engine_options(argparse.Namespace(**vars(arguments) | compared))
     _check_before_the_long_run(arguments, drafts)
     flags.join_hosts(arguments)
-    measurements = list(
-        generation.measure(
-            arguments.model,
-            read_prompts(arguments.prompts) if arguments.prompts else _PROMPTS,
-            SamplingParams(
-                top_k=arguments.top_k,
-                top_p=arguments.top_p,
-                seed=arguments.seed,
-                max_tokens=arguments.max_tokens,
-            ),
-            drafts=drafts,
-            methods=arguments.method,
-            draft_lengths=arguments.num_speculative_tokens,
-            temperatures=arguments.temperature,
-            options={"min_batch_bucket": arguments.batch_size} | options,
-        )
+    sampling = {name: getattr(arguments, name) for name in ("top_k", "top_p", "seed", "max_tokens")}
+    measurements = generation.measure(
+        arguments.model,
+        read_prompts(arguments.prompts) if arguments.prompts else _PROMPTS,
+        SamplingParams(**sampling),
+        itertools.product(drafts, arguments.method, arguments.num_speculative_tokens),
+        arguments.temperature,
+        {"min_batch_bucket": arguments.batch_size} | options,
     )
     if not devices.is_first_host():
         return 0
@@ -99,14 +81,14 @@ def run(arguments: argparse.Namespace) -> int:
         name: row.num_speculative_tokens for name, row in generation_report.fastest(measurements).items()
     }
     rows = [dataclasses.asdict(row) for row in measurements]
-    report_files.write_json(arguments, device=device, measurements=rows, best_k=best_k)
+    bench_flags.write_json(arguments, device=device, measurements=rows, best_k=best_k)
     if arguments.plot:
         generation_report.save_plot(measurements, title, arguments.plot)
     return 0
 
 
 def _check_before_the_long_run(arguments: argparse.Namespace, drafts: list[str | list[str]]) -> None:
-    report_files.check_writable(arguments)
+    bench_flags.check_writable(arguments)
     for length in {*arguments.num_speculative_tokens} - {"auto"}:
         parse_integer("--num-speculative-tokens", length, low=1)
     for temperature in arguments.temperature:

@@ -1,4 +1,4 @@
-"""`tpu-spec check`."""
+"""Runs this device's kernels against the reference, and prints a report for a bug."""
 
 import argparse
 import contextlib
@@ -10,35 +10,24 @@ from typing import Any
 import jax
 
 from tpu_spec.bench import device_check, jax_timing
-from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
-from tpu_spec.metadata.params import parse_integer
+from tpu_spec.cli import bench_flags
 from tpu_spec.sampler.backends import choice
 
 _PACKAGES = ("tpu-spec", "jax", "jaxlib", "libtpu", "torch", "torch_xla", "triton", "tpu-inference")
 
 
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "check",
-        help="test and time the kernels on this machine",
-        description="Runs this device's kernels against the reference, and prints a report for a bug.",
-    )
-    parser.add_argument(
-        "--batch-size", nargs="+", type=int, default=[1, 8, 40], metavar="B", help="default 1 8 40"
-    )
-    parser.add_argument("--vocab-size", type=int, default=128_256, metavar="V", help="default 128256")
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    bench_flags.add_sizes(parser, [1, 8, 40], 128_256)
     parser.add_argument(
         "--implementation",
         action="append",
         choices=[name for name in choice.IMPLEMENTATIONS if name != "reference"],
         help="may be repeated (default: the device's kernel, and xla)",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    batch_sizes = [parse_integer("--batch-size", size, low=1) for size in arguments.batch_size]
-    vocab_size = parse_integer("--vocab-size", arguments.vocab_size, low=1, high=MAX_VOCAB_SIZE)
+    batch_sizes, vocab_size = bench_flags.read_sizes(arguments)
     print(f"Python {platform.python_version()} on {platform.platform()}")
     print(", ".join(_installed_versions()))
     try:

@@ -1,4 +1,4 @@
-"""`tpu-spec generate`."""
+"""Answers a prompt, or a file of them."""
 
 import argparse
 import contextlib
@@ -13,22 +13,17 @@ import jax
 
 from tpu_spec.cli import flags
 from tpu_spec.compilation.compile_counter import record_compiles
+from tpu_spec.jobs.files import naming
+from tpu_spec.jobs.identity import JobIdentity
 from tpu_spec.jobs.job import run_job
-from tpu_spec.jobs.job_identity import JobIdentity
-from tpu_spec.jobs.job_request import read_request
 from tpu_spec.jobs.json_lines import to_json
-from tpu_spec.jobs.write_errors import naming
+from tpu_spec.jobs.request import read_request
 from tpu_spec.models.checkpoint import read_json
 from tpu_spec.runtime.devices import check_same_on_every_host
 from tpu_spec.runtime.engine import Engine
 
 
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "generate",
-        help="answer a prompt, or a file of them",
-        description="Answers a prompt, or a file of them.",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
     source("prompt", nargs="?", help="the user's message, or - to read it from standard input")
     source(
@@ -49,7 +44,6 @@ def register(commands: Any) -> None:
     add("--json-schema", type=Path, metavar="FILE", help="write JSON that follows this schema")
     flags.add_engine_flags(parser)
     flags.add_sampling_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -104,7 +98,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     prompt, params, grammar = read_request(fields | {"prompt": text}, fields, engine)
     # The request is checked here, before the wait for the compiler.
     engine.add_request(0, prompt, params, grammar=grammar)
-    engine.precompile(progress=sys.stderr.isatty())
+    engine.precompile(progress=True)
 
     started = time.perf_counter()
     with record_compiles() as compiles:

@@ -1,4 +1,4 @@
-"""Parses the command line, and turns the errors that a user can mend into one line."""
+"""Parses the command line, and turns the errors that a user can correct into one line."""
 
 import argparse
 import errno
@@ -52,14 +52,27 @@ class _ShowVersion(argparse.Action):
 
 def _parser() -> argparse.ArgumentParser:
     # These take a while to import, and Ctrl-C should be clean then too.
-    from tpu_spec.cli import bench, check, generate, precompile, train_draft
+    from tpu_spec.cli import bench_generate, bench_sample, check, generate, precompile, train_draft
 
     parser = argparse.ArgumentParser(prog="tpu-spec", description="Exact sampling and speculative decoding.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, precompile, check, bench, train_draft):
-        command.register(commands)
+    _add(commands, "generate", generate, "answer a prompt, or a file of them")
+    _add(commands, "precompile", precompile, "fill the compile cache, or check a deployment without a TPU")
+    _add(commands, "check", check, "test and time the kernels on this machine")
+    bench = commands.add_parser("bench", help="measure the sampler, or what speculation gains")
+    benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
+    _add(benchmarks, "sample", bench_sample, "how fast sample and verify are")
+    _add(benchmarks, "generate", bench_generate, "what speculation gains")
+    _add(commands, "train-draft", train_draft, "train an EAGLE-3 head or a DSpark drafter")
     return parser
+
+
+def _add(commands: Any, name: str, module: Any, summary: str) -> None:
+    """A command is a module with `add_flags` and `run`. Its docstring heads its help."""
+    parser = commands.add_parser(name, help=summary, description=module.__doc__)
+    module.add_flags(parser)
+    parser.set_defaults(run=module.run)
 
 
 def _explain(error: Exception) -> str | None:

@@ -1,4 +1,4 @@
-"""`tpu-spec precompile`."""
+"""Compiles every program into the cache. Give it the flags that you will serve with."""
 
 import argparse
 import dataclasses
@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from tpu_spec.cli import flags
-from tpu_spec.cli.deployment import Deployment
-from tpu_spec.cli.program_table import print_table
+from tpu_spec.cli.compile_report import Deployment, print_table
 from tpu_spec.compilation import compile_cache, topology
 from tpu_spec.compilation.precompile import compile_each
 from tpu_spec.metadata.layout import Capacities
@@ -29,12 +28,7 @@ _SAMPLER_OPTIONS = {
 }
 
 
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "precompile",
-        help="fill the compilation cache, or check a deployment without a TPU",
-        description="Compiles every program into the cache. Give it the flags that you will serve with.",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--topology",
         metavar="SLICE",
@@ -44,7 +38,6 @@ def register(commands: Any) -> None:
     subject("--model", help=flags.MODEL_HELP)
     subject("--vocab-size", type=int, metavar="V", help="compile the sampler alone; with -k, verify too")
     flags.add_engine_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -62,11 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         programs = _sampler_programs(arguments.vocab_size, options, jax.default_backend())
         with compile_cache.using(options["cache_dir"]):
-            print_table(
-                compile_each(
-                    [*programs], lambda name: compile_by_calling(programs[name]), progress=sys.stderr.isatty()
-                )
-            )
+            print_table(compile_each([*programs], lambda name: compile_by_calling(programs[name])))
     print(f"The cache is in {options['cache_dir']}.")
     return 0
 
@@ -89,7 +78,7 @@ def _compile_engines(model: str, options: Mapping[str, Any]) -> None:
     # `generate` has one slot for a single prompt, unless it is told otherwise.
     for slots in [config.max_num_seqs] if "max_num_seqs" in options else [config.max_num_seqs, 1]:
         engine = Engine(target, proposer=proposer, **vars(dataclasses.replace(config, max_num_seqs=slots)))
-        programs = engine.precompile(progress=sys.stderr.isatty())
+        programs = engine.precompile(progress=True)
         print(f"max_num_seqs={slots}, max_model_len={engine.max_model_len}")
         print_table(programs)
 

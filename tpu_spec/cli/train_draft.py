@@ -1,4 +1,4 @@
-"""`tpu-spec train-draft`."""
+"""Trains a drafter on the model's own answers. Run it again to resume."""
 
 import argparse
 import importlib.util
@@ -6,48 +6,28 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tpu_spec.cli.prompt_file import read_prompts
+from tpu_spec.cli.flags import MODEL_HELP
+from tpu_spec.jobs.json_lines import PROMPTS_HELP, read_prompts
 
 
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "train-draft",
-        help="train an EAGLE-3 head or a DSpark drafter",
-        description="Trains a drafter on the model's own answers. Run it again to resume.",
-    )
-    add = parser.add_argument
-    add("--model", required=True, help="a Hugging Face Hub name or a folder")
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    def count(flag: str, default: int, what: str, group: Any = parser) -> None:
+        group.add_argument(flag, type=int, default=default, metavar="N", help=f"{what} (default {default})")
+
+    add, source = parser.add_argument, parser.add_mutually_exclusive_group()
+    add("--model", required=True, help=MODEL_HELP)
     add("--output", required=True, type=Path, metavar="FOLDER", help="where the drafter goes")
     add("--draft-type", choices=("eagle3", "dspark"), default="eagle3", help="(default eagle3)")
     add("--num-layers", type=int, metavar="N", help="of a DSpark drafter (default 5)")
     add("--markov-rank", type=int, metavar="N", help="of a DSpark drafter (default 256)")
-    add(
-        "--work-folder",
-        type=Path,
-        metavar="FOLDER",
-        help="for answers and progress (default OUTPUT.work)",
-    )
-    source = parser.add_mutually_exclusive_group().add_argument
-    source("--prompts", type=Path, metavar="FILE", help='JSON Lines, each with a "prompt"')
-    source(
-        "--num-prompts",
-        type=int,
-        default=2000,
-        metavar="N",
-        help="prompts for the model to write (default 2000)",
-    )
-    add("--max-tokens", type=int, default=2048, metavar="N", help="of each answer (default 2048)")
-    add("--steps", type=int, default=1000, metavar="N", help="of about 2,048 tokens each (default 1000)")
-    add(
-        "--draft-vocab-size",
-        type=int,
-        default=32_000,
-        metavar="N",
-        help="tokens that it drafts (default 32000)",
-    )
-    add("--batch-size", type=int, default=64, metavar="N", help="prompts answered at once (default 64)")
+    add("--work-folder", type=Path, metavar="FOLDER", help="for answers and progress (default OUTPUT.work)")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
+    count("--num-prompts", 2000, "prompts for the model to write", source)
+    count("--max-tokens", 2048, "of each answer")
+    count("--steps", 1000, "of about 2,048 tokens each")
+    count("--draft-vocab-size", 32_000, "tokens that it drafts")
+    count("--batch-size", 64, "prompts answered at once")
     add("--seed", type=int, default=0)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

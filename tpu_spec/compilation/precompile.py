@@ -15,7 +15,7 @@ class CompiledProgram(NamedTuple):
 
 
 def compile_each(
-    names: Sequence[str], compile_one: Callable[[str], Any], *, progress: bool
+    names: Sequence[str], compile_one: Callable[[str], Any], *, progress: bool = True
 ) -> list[CompiledProgram]:
     """`compile_one` returns an object with `memory_analysis`."""
     programs = []

@@ -111,7 +111,7 @@ def _raise_if_failed(matcher: Any) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _convert(tokenizer: Tokenizer, vocab_size: int, eos_token_id: int) -> Any:
-    layout = json.loads(tokenizer.to_json())
+    layout = json.loads(tokenizer.backend.to_str())
     _drop_tokens_from(vocab_size, layout)
     return llguidance.LLTokenizer(json.dumps(layout), n_vocab=vocab_size, eos_token=eos_token_id)
 

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from tpu_spec.jobs.job_identity import JobIdentity
-from tpu_spec.jobs.job_request import read_request
-from tpu_spec.jobs.job_results import Results
+from tpu_spec.jobs.files import naming
+from tpu_spec.jobs.identity import JobIdentity
 from tpu_spec.jobs.json_lines import Line, read_lines
 from tpu_spec.jobs.openai_request import from_openai
-from tpu_spec.jobs.write_errors import naming
+from tpu_spec.jobs.request import read_request
+from tpu_spec.jobs.results import Results
 from tpu_spec.models.identity import spellings
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host, is_first_host
@@ -58,7 +58,7 @@ def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Ca
         if len(done) < num_requests:
             engine, settings = load_engine(), job.settings
             check_same_on_every_host("The model", repr((settings.checkpoint, settings.generation_config)))
-            engine.precompile(progress=sys.stderr.isatty())
+            engine.precompile(progress=True)
             started = time.perf_counter()
             missing = (entry for entry in enumerate(read_lines(path)) if entry[0] not in done)
             with tqdm.tqdm(total=num_requests, initial=len(done), unit="request", disable=None) as bar:

@@ -1,4 +1,4 @@
-"""Reads and writes JSON Lines. A line that cannot be read spoils no other."""
+"""Reads and writes JSON Lines. A line that cannot be read affects no other."""
 
 import io
 import itertools
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+PROMPTS_HELP = 'JSON Lines, each with a "prompt"'  # what `read_prompts` takes
 MAX_LINE_CHARS = 8 << 20
 _MAX_DEPTH = 100  # Python could read somewhat deeper values than it can write back
 _TOO_DEEP = f"It is nested more than {_MAX_DEPTH} levels deep."
@@ -53,6 +54,20 @@ def read_lines(path: Path) -> Iterator[Line]:
             yield from itertools.chain(first, lines)
         except UnicodeError as error:
             raise ValueError(f"{path} is damaged ({error}). Save it again, as UTF-8.") from None
+
+
+def read_prompts(path: Path) -> list[str]:
+    prompts = []
+    for line in read_lines(path):
+        try:
+            prompts.append(line.parse().get("prompt"))
+            if not isinstance(prompts[-1], str):
+                raise ValueError('It must have a text under "prompt".')
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line.number}: {error}") from None
+    if not prompts:
+        raise ValueError(f"{path} holds no prompts.")
+    return list(map(str, prompts))
 
 
 def _opens_an_array(first: list[Line]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from tpu_spec.jobs.openai_messages import Message, read_messages, read_tools, text_of, with_parsed_arguments
 from tpu_spec.jobs.request_keys import warn_unused
 from tpu_spec.text.chat_template import as_json
-from tpu_spec.text.template_features import TemplateOutline
+from tpu_spec.text.template_features import TemplateFeatures
 from tpu_spec.text.tokenizer import Tokenizer
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
@@ -22,7 +22,7 @@ def chat_prompt(
     tokenizer: Tokenizer, messages: Any, tools: Any, variables: Mapping[str, Any], max_model_len: int
 ) -> list[int]:
     messages, tools = as_json(messages, "messages"), as_json(tools, "tools")  # checks the lists' lengths
-    template = tokenizer.chat_template_outline({"tools": tools, **variables})
+    template = tokenizer.chat_template_features({"tools": tools, **variables})
     if tools is not None:
         variables = {**variables, "tools": read_tools(tools, template)}
     _warn_of_unused_variables(variables, template)
@@ -43,7 +43,7 @@ def chat_prompt(
     return token_ids
 
 
-def _warn_of_unused_variables(variables: Mapping[str, Any], template: TemplateOutline) -> None:
+def _warn_of_unused_variables(variables: Mapping[str, Any], template: TemplateFeatures) -> None:
     used = (
         template.names
         | _RENDERING_OPTIONS

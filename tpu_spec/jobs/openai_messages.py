@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tpu_spec.jobs.request_keys import refuse_unknown, warn_unused
-from tpu_spec.models.settings import Settings
-from tpu_spec.text.template_features import TemplateOutline
+from tpu_spec.models.settings import Settings, is_list_of_objects
+from tpu_spec.text.template_features import TemplateFeatures
 
 Message = dict[str, Any]
 
@@ -31,8 +31,8 @@ _PART_NOTES = ("annotations", "cache_control", "logprobs", "signature")  # which
 _BILLING_HEADER = "x-anthropic-billing-header"  # a gateway's line, which differs in every request
 
 
-def read_messages(messages: Any, template: TemplateOutline) -> list[Message]:
-    if not (isinstance(messages, list) and messages and all(isinstance(x, dict) for x in messages)):
+def read_messages(messages: Any, template: TemplateFeatures) -> list[Message]:
+    if not (messages and is_list_of_objects(messages)):
         raise ValueError('messages must be a list of objects, each with a "role" and a "content".')
     chat = [_message(f"messages[{index}]", message, template) for index, message in enumerate(messages)]
     if "developer" in template.names or all(message["role"] != "developer" for message in chat):
@@ -40,8 +40,8 @@ def read_messages(messages: Any, template: TemplateOutline) -> list[Message]:
     return _with_developer_as_system(chat)
 
 
-def read_tools(tools: Any, template: TemplateOutline) -> list[dict[str, Any]]:
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+def read_tools(tools: Any, template: TemplateFeatures) -> list[dict[str, Any]]:
+    if not is_list_of_objects(tools):
         raise ValueError("tools must be a list of JSON objects.")
     return [_tool(f"tools[{index}]", tool, template) for index, tool in enumerate(tools)]
 
@@ -61,7 +61,7 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(x["text"] for x in content if "text" in x)
 
 
-def _message(where: str, given: Mapping[str, Any], template: TemplateOutline) -> Message:
+def _message(where: str, given: Mapping[str, Any], template: TemplateFeatures) -> Message:
     fields = Settings(given, "It", f"{where}.")
     if not isinstance(role := given.get("role"), str):
         raise ValueError(f'{where} must have a text under "role".')
@@ -71,9 +71,9 @@ def _message(where: str, given: Mapping[str, Any], template: TemplateOutline) ->
             warn_unused(f"The {key!r} of a message with the role {role[:50]!r}")
     message: Message = {"role": role, "content": _content(where, role, given.get("content"), template)}
     if role == "assistant":
-        if calls := fields.checked("tool_calls", None, "a list of objects", _is_list_of_objects):
+        if calls := fields.checked("tool_calls", None, "a list of objects", is_list_of_objects):
             message["tool_calls"] = [_call(f"{where}.tool_calls[{i}]", x) for i, x in enumerate(calls)]
-        reasoning = _text(fields, "reasoning" if fields.get("reasoning") is not None else "reasoning_content")
+        reasoning = fields.text("reasoning" if fields.get("reasoning") is not None else "reasoning_content")
         if reasoning != fields.get("reasoning_content", reasoning):
             warn_unused("A 'reasoning_content' beside another 'reasoning'")
         message |= {"reasoning": reasoning, "reasoning_content": reasoning}
@@ -81,15 +81,15 @@ def _message(where: str, given: Mapping[str, Any], template: TemplateOutline) ->
             message["thinking"] = reasoning
     if role == "tool":
         message["tool_call_id"] = given.get("tool_call_id")
-    message |= {"name": _text(fields, "name"), "task": _text(fields, "task")}
+    message |= {"name": fields.text("name"), "task": fields.text("task")}
     message = {key: value for key, value in message.items() if value is not None}
     if role == "developer":
-        tools = fields.checked("tools", None, "a list of objects", _is_list_of_objects)
+        tools = fields.checked("tools", None, "a list of objects", is_list_of_objects)
         message["tools"] = tools and [*map(_tool_of_a_message, tools)]
     return message | own_keys
 
 
-def _content(where: str, role: str, content: Any, template: TemplateOutline) -> str | list[dict[str, Any]]:
+def _content(where: str, role: str, content: Any, template: TemplateFeatures) -> str | list[dict[str, Any]]:
     if content is None and role == "assistant":
         content = []
     if not isinstance(content, str | list):
@@ -103,7 +103,7 @@ def _content(where: str, role: str, content: Any, template: TemplateOutline) -> 
     return text_of(parts) if role == "tool" and all("text" in part for part in parts) else parts
 
 
-def _part(where: str, given: Any, template: TemplateOutline, *, is_system: bool) -> list[dict[str, Any]]:
+def _part(where: str, given: Any, template: TemplateFeatures, *, is_system: bool) -> list[dict[str, Any]]:
     """Returns the part, or nothing if it is only a billing header."""
     if isinstance(given, str):
         given = {"text": given}
@@ -129,13 +129,17 @@ def _part(where: str, given: Any, template: TemplateOutline, *, is_system: bool)
 
 def _call(where: str, given: dict[str, Any]) -> dict[str, Any]:
     """All of it reaches the template, which may print it as JSON, so the keys come in vLLM's order."""
-    call = Settings(given, "It", f"{where}.")
-    call.require({"type": ("function",)})
-    if not isinstance((function := call.nested("function")).get("name"), str):
+    function = _in_order(_function(where, given).values, "arguments", "name")
+    return _in_order(given | {"function": function}, "id", "function", "type")
+
+
+def _function(where: str, given: dict[str, Any]) -> Settings:
+    """Returns the "function" of a tool, or of a call to one."""
+    holder = Settings(given, "It", f"{where}.")
+    holder.require({"type": ("function",)})
+    if not isinstance((function := holder.nested("function")).get("name"), str):
         raise ValueError(f'{where} must have a "function" with a "name".')
-    return _in_order(
-        given | {"function": _in_order(function.values, "arguments", "name")}, "id", "function", "type"
-    )
+    return function
 
 
 def _arguments(value: Any) -> dict[str, Any]:
@@ -148,16 +152,12 @@ def _arguments(value: Any) -> dict[str, Any]:
     return {}
 
 
-def _tool(where: str, given: dict[str, Any], template: TemplateOutline) -> dict[str, Any]:
+def _tool(where: str, given: dict[str, Any], template: TemplateFeatures) -> dict[str, Any]:
     """Templates print these as JSON, so the order of the keys and the nulls are part of the prompt."""
-    tool = Settings(given, "It", f"{where}.")
-    if tool.get("function") is None and "name" in given:  # the bare form, which some templates are made for
+    if given.get("function") is None and "name" in given:  # the bare form, which some templates are made for
         return given
-    tool.require({"type": ("function",)})
-    if not isinstance((function := tool.nested("function")).get("name"), str):
-        raise ValueError(f'{where} must have a "function" with a "name".')
+    function, defers = _function(where, given), given.get("defer_loading")
     always = {name: function.get(name) for name in ("name", "description", "parameters")}
-    defers = tool.get("defer_loading")
     optional = {"strict": function.get("strict"), "defer_loading": function.get("defer_loading", defers)}
     definition = always | {name: value for name, value in optional.items() if value is not None}
     definition |= _keys_of_the_template(f"{where}.function", function.values, [*always, *optional], template)
@@ -195,7 +195,7 @@ def _with_developer_as_system(chat: list[Message]) -> list[Message]:
 
 
 def _keys_of_the_template(
-    where: str, given: Mapping[str, Any], known: Collection[str], template: TemplateOutline
+    where: str, given: Mapping[str, Any], known: Collection[str], template: TemplateFeatures
 ) -> dict[str, Any]:
     """Returns the keys beyond OpenAI's that this template names, and refuses any other."""
     others = {key: value for key, value in given.items() if key not in known and value is not None}
@@ -205,11 +205,3 @@ def _keys_of_the_template(
 
 def _in_order(values: Mapping[str, Any], *first: str) -> dict[str, Any]:
     return {key: values[key] for key in (*first, *values) if key in values}
-
-
-def _text(fields: Settings, name: str) -> str | None:
-    return fields.checked(name, None, "a text", lambda x: isinstance(x, str))
-
-
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)

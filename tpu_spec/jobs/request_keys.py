@@ -3,22 +3,19 @@
 import difflib
 import warnings
 from collections.abc import Collection, Iterable
-from typing import NoReturn
+
+_OWN_DATA = 'Your own data can go under the line\'s "id".'
 
 
 def refuse_unknown(names: Iterable[str], known: Collection[str], where: str = "") -> None:
     """`where` is the path of a nested object, as in "messages[0]"."""
     for name in names:
         if name not in known:
-            _refuse(name, known, where)
+            close = difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.8)
+            remedy = f"Did you mean {close[0]!r}?" if close else _OWN_DATA
+            raise ValueError(f"The field {name!r}{f' of {where}' if where else ''} is not known. {remedy}")
 
 
 def warn_unused(what: str) -> None:
     """For what vLLM accepts and leaves out of the prompt. Python shows each such warning once."""
     warnings.warn(f"{what} does not reach the model, as in vLLM.", stacklevel=1)
-
-
-def _refuse(name: str, known: Collection[str], where: str) -> NoReturn:
-    close = difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.8)
-    remedy = f"Did you mean {close[0]!r}?" if close else 'Your own data can go under the line\'s "id".'
-    raise ValueError(f"The field {name!r}{f' of {where}' if where else ''} is not known. {remedy}")

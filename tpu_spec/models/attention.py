@@ -1,7 +1,7 @@
 """Causal attention over a paged KV cache, in plain XLA. `tpu_attention` is its twin for TPUs."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,54 @@ from jax import lax
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import PagedBatch
 
+LOWEST_SCORE = float(jnp.finfo(jnp.float32).min)
+
 
 def precision_for(dtype: Any) -> lax.Precision:
     """Accelerators round float32 products to fewer bits unless told not to."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+class PartialSoftmax(NamedTuple):
+    """Attention over some of the keys, before it is normalised."""
+
+    best: jax.Array  # f32[B, KV heads, rows, 1]: the largest score
+    total: jax.Array  # f32[B, KV heads, rows, 1]: the sum of exp(score - best)
+    mixed: jax.Array  # f32[B, KV heads, rows, D]: the values, with those weights
+
+    @classmethod
+    def empty(cls, rows: jax.Array) -> "PartialSoftmax":
+        zeros = jnp.zeros((*rows.shape[:-1], 1), jnp.float32)
+        return cls(zeros + LOWEST_SCORE, zeros, jnp.zeros(rows.shape, jnp.float32))
+
+    def extended(
+        self,
+        rows: jax.Array,  # [B, KV heads, rows, D]
+        keys: jax.Array,  # [B, T, KV heads, D]
+        values: jax.Array,  # [B, T, KV heads, D]
+        is_visible: jax.Array,  # bool[B, rows, T]
+        layout: str = "bthd",  # of the keys and values
+    ) -> "PartialSoftmax":
+        def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+            options: Any = {"precision": precision_for(b.dtype), "preferred_element_type": jnp.float32}
+            return jnp.einsum(subscripts, a.astype(b.dtype), b, **options)
+
+        scores = product(f"bhrd,{layout}->bhrt", rows, keys) * rows.shape[-1] ** -0.5
+        scores = jnp.where(is_visible[:, None], scores, -jnp.inf)
+        best = jnp.maximum(self.best, lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        weights, decay = jnp.exp(scores - best), jnp.exp(self.best - best)
+        mixed = self.mixed * decay + product(f"bhrt,{layout}->bhrd", weights, values)
+        return PartialSoftmax(best, self.total * decay + weights.sum(axis=-1, keepdims=True), mixed)
+
+    def result(self, queries: jax.Array) -> jax.Array:
+        """Normalises, and undoes `as_rows`."""
+        num_reqs, width, num_heads, group, head_dim = queries.shape
+        mixed = (self.mixed / jnp.where(self.total == 0, 1, self.total)).astype(queries.dtype)
+        return mixed.reshape(num_reqs, num_heads, width, group, head_dim).swapaxes(1, 2)
+
+
+def as_rows(queries: jax.Array) -> jax.Array:  # [B, Q, KV heads, group, D] -> [B, KV heads, Q x group, D]
+    return queries.swapaxes(1, 2).reshape(len(queries), queries.shape[2], -1, queries.shape[4])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,23 +106,14 @@ def _attend(
     keys_per_step: int,
 ) -> jax.Array:
     """An online softmax over a few blocks at a time, as far as the longest sequence reaches."""
-    num_reqs, width, num_heads, group, head_dim = queries.shape
+    num_reqs, _, num_heads, group, head_dim = queries.shape
     _, num_blocks, block_size, _ = key_cache.shape
     blocks_per_step = min(max(keys_per_step // block_size, 1), batch.block_tables.shape[1])
     tokens_per_step = blocks_per_step * block_size
-    lengths, dtype = batch.sequence_lengths, key_cache.dtype
-    rows = (
-        queries.transpose(0, 2, 1, 3, 4).reshape(num_reqs, num_heads, width * group, head_dim).astype(dtype)
-    )
-    row_positions = jnp.repeat(batch.positions, group, axis=1)[:, None, :, None]
+    lengths, rows = batch.sequence_lengths, as_rows(queries).astype(key_cache.dtype)
+    row_positions = jnp.repeat(batch.positions, group, axis=1)[:, :, None]
 
-    def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.einsum(
-            subscripts, a, b, precision=precision_for(dtype), preferred_element_type=jnp.float32
-        )
-
-    def add_blocks(step: Any, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        best, total, mixed = state
+    def add_blocks(step: Any, softmax: PartialSoftmax) -> PartialSoftmax:
         blocks = jnp.take(
             batch.block_tables, step * blocks_per_step + jnp.arange(blocks_per_step), axis=1, mode="clip"
         )
@@ -95,19 +130,9 @@ def _attend(
         is_visible = positions <= row_positions
         if window is not None:
             is_visible &= positions > row_positions - window
-        scores = jnp.where(is_visible, product("bhrd,bhtd->bhrt", rows, keys) * head_dim**-0.5, -jnp.inf)
-        new_best = jnp.maximum(best, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_best), jnp.exp(best - new_best)
-        update = product("bhrt,bhtd->bhrd", weights.astype(dtype), values)
-        return new_best, total * decay + weights.sum(axis=-1, keepdims=True), mixed * decay + update
+        return softmax.extended(rows, keys, values, is_visible, layout="bhtd")
 
-    zeros = jnp.zeros((*rows.shape[:3], 1), jnp.float32)
-    initial = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(rows.shape, jnp.float32))
-    state = (
-        add_blocks(0, initial)
-        if blocks_per_step == batch.block_tables.shape[1]
-        else lax.fori_loop(0, -(-lengths.max() // tokens_per_step), add_blocks, initial)
-    )
-    _, total, mixed = state
-    mixed = (mixed / jnp.where(total == 0, 1, total)).astype(queries.dtype)
-    return mixed.reshape(num_reqs, num_heads, width, group, head_dim).transpose(0, 2, 1, 3, 4)
+    empty = PartialSoftmax.empty(rows)
+    if blocks_per_step == batch.block_tables.shape[1]:
+        return add_blocks(0, empty).result(queries)
+    return lax.fori_loop(0, -(-lengths.max() // tokens_per_step), add_blocks, empty).result(queries)

@@ -12,6 +12,7 @@ import huggingface_hub.utils
 import numpy as np
 import safetensors
 
+from tpu_spec.metadata.tensors import is_tensor
 from tpu_spec.models.settings import Settings
 from tpu_spec.models.torch_file import TorchFile
 
@@ -167,14 +168,16 @@ class Tensors:
 
 
 class TensorsInMemory(Tensors):
-    """Arrays under a checkpoint's names."""
+    """Arrays or torch tensors under a checkpoint's names."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._source, self._files = "The dictionary of weights", dict(arrays)
         self.unread = set(self._files)
 
     def _stored(self, name: str) -> np.ndarray:
-        return np.asarray(self._files[name])
+        """Copies a tensor only when it is read, so that the host never holds a whole model."""
+        array = self._files[name]
+        return np.asarray(array.detach().cpu().float() if is_tensor(array) else array)
 
 
 class TensorNames(Tensors):

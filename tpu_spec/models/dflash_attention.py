@@ -1,48 +1,15 @@
 """A block drafter's attention: over its paged context, and over the block itself, which is never stored."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.models import parallel
-from tpu_spec.models.attention import PagedAttention, precision_for
+from tpu_spec.models.attention import PagedAttention, PartialSoftmax, as_rows
 from tpu_spec.models.interface import PagedBatch
-
-LOWEST_SCORE = float(jnp.finfo(jnp.float32).min)
-
-
-class PartialSoftmax(NamedTuple):
-    """Attention over some of the keys, before it is normalised."""
-
-    best: jax.Array  # f32[B, KV heads, rows, 1]: the largest score
-    total: jax.Array  # f32[B, KV heads, rows, 1]: the sum of exp(score - best)
-    mixed: jax.Array  # f32[B, KV heads, rows, D]: the values, with those weights
-
-    @classmethod
-    def empty(cls, rows: jax.Array) -> "PartialSoftmax":
-        zeros = jnp.zeros((*rows.shape[:-1], 1), jnp.float32)
-        return cls(zeros + LOWEST_SCORE, zeros, jnp.zeros(rows.shape, jnp.float32))
-
-    def extended(
-        self,
-        rows: jax.Array,  # [B, KV heads, rows, D]
-        keys: jax.Array,  # [B, T, KV heads, D]
-        values: jax.Array,  # [B, T, KV heads, D]
-        is_visible: jax.Array,  # bool[B, rows, T]
-    ) -> "PartialSoftmax":
-        def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-            options: Any = {"precision": precision_for(b.dtype), "preferred_element_type": jnp.float32}
-            return jnp.einsum(subscripts, a.astype(b.dtype), b, **options)
-
-        scores = product("bhrd,bthd->bhrt", rows, keys) * rows.shape[-1] ** -0.5
-        scores = jnp.where(is_visible[:, None], scores, -jnp.inf)
-        best = jnp.maximum(self.best, lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        weights, decay = jnp.exp(scores - best), jnp.exp(self.best - best)
-        total = self.total * decay + weights.sum(axis=-1, keepdims=True)
-        return PartialSoftmax(best, total, self.mixed * decay + product("bhrt,bthd->bhrd", weights, values))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,8 +59,7 @@ class ContextAttention(PagedAttention):
         batch: PagedBatch,
         window: int | None,
     ) -> tuple[jax.Array, Any]:
-        num_reqs, width, num_heads, group, head_dim = queries.shape
-        rows = queries.transpose(0, 2, 1, 3, 4).reshape(num_reqs, num_heads, width * group, head_dim)
+        rows, width, group = as_rows(queries), queries.shape[1], queries.shape[3]
         anchors, row_positions = batch.positions[:, :1], jnp.repeat(batch.positions, group, axis=1)
         distances = row_positions[:, :, None] - batch.positions[:, None]
         is_visible = distances >= (0 if self.is_causal else -width)
@@ -106,9 +72,7 @@ class ContextAttention(PagedAttention):
         context = self.read_context(
             rows, cache, batch.block_tables, jnp.maximum(first_keys, 0), anchors[:, 0]
         )
-        _, total, mixed = context.extended(rows, keys, values, is_visible)
-        mixed = (mixed / total).astype(queries.dtype)
-        return mixed.reshape(num_reqs, num_heads, width, group, head_dim).transpose(0, 2, 1, 3, 4), cache
+        return context.extended(rows, keys, values, is_visible).result(queries), cache
 
     def read_context(
         self,

@@ -41,6 +41,6 @@ def sampling_defaults(model: str | os.PathLike[str], generation_config: str = "a
             try:
                 defaults[field] = getattr(SamplingParams(**{field: value}), field)
             except ValueError as error:
-                reason = f"{error} Mend it, or set generation_config to 'vllm'"
+                reason = f"{error} Correct it, or set generation_config to 'vllm'"
                 settings.refuse(key, f"cannot be a default: {reason}")
     return defaults

@@ -87,6 +87,8 @@ def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
     )
 
 
+# Jitted so that a block is traced once, not once per layer.
+@functools.partial(jax.jit, static_argnames=("config", "attention", "window"))
 def run_block(
     block: Block,
     residual: jax.Array,  # [B, Q, H]
@@ -99,7 +101,21 @@ def run_block(
     attention: PagedAttention,
     window: int | None,
 ) -> tuple[jax.Array, Any]:  # [B, Q, H], and the cache
-    run = functools.partial(_run_part, config=config, attention=attention, window=window)
+    def run(block: Block, residual: Any, normed: Any, cache: Any, batch: PagedBatch, rotation: Any) -> Any:
+        """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
+        chips, num_kv_heads = parallel.axes_of(attention.mesh), attention.num_kv_heads
+        heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
+        num_heads = heads.shape[2] - 2 * num_kv_heads
+        queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
+        queries = rotate(rms_norm(queries, block.query_norm, config.norm_eps), rotation)
+        keys = rotate(rms_norm(keys, block.key_norm, config.norm_eps), rotation)
+        queries = queries.reshape(*queries.shape[:2], num_kv_heads, -1, config.head_dim)
+        mixed, cache = attention(queries, keys, values, cache, batch, window)
+        residual += block.output(mixed.reshape(*normed.shape[:2], -1), chips)
+        mlp_input = rms_norm(residual, block.mlp_norm, config.norm_eps)
+        gate, up = jnp.split(block.gate_and_up(mlp_input), 2, axis=-1)
+        return residual + block.down(jax.nn.silu(gate) * up, chips), cache
+
     if attention.mesh is not None:
         along = functools.partial(parallel.along, mesh=attention.mesh)
         whole, heads = along(None), along(attention.cache_head_axis)
@@ -115,29 +131,3 @@ def run_block(
             check_vma=False,
         )
     return run(block, residual, normed, cache, batch, rotation)
-
-
-def _run_part(
-    block: Block,
-    residual: jax.Array,
-    normed: jax.Array,
-    cache: Any,
-    batch: PagedBatch,
-    rotation: tuple[jax.Array, jax.Array],
-    *,
-    config: LlamaConfig,
-    attention: PagedAttention,
-    window: int | None,
-) -> tuple[jax.Array, Any]:
-    """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
-    chips, num_kv_heads = parallel.axes_of(attention.mesh), attention.num_kv_heads
-    heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
-    num_heads = heads.shape[2] - 2 * num_kv_heads
-    queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
-    queries = rotate(rms_norm(queries, block.query_norm, config.norm_eps), rotation)
-    keys = rotate(rms_norm(keys, block.key_norm, config.norm_eps), rotation)
-    queries = queries.reshape(*queries.shape[:2], num_kv_heads, -1, config.head_dim)
-    mixed, cache = attention(queries, keys, values, cache, batch, window)
-    residual += block.output(mixed.reshape(*normed.shape[:2], -1), chips)
-    gate, up = jnp.split(block.gate_and_up(rms_norm(residual, block.mlp_norm, config.norm_eps)), 2, axis=-1)
-    return residual + block.down(jax.nn.silu(gate) * up, chips), cache

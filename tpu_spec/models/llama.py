@@ -12,9 +12,6 @@ from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
 from tpu_spec.models.layers import attention_for, lm_head_of, rms_norm, run_block
 from tpu_spec.models.weights import LlamaWeights
 
-# Jitted so that a block is traced once, not once per layer.
-_run_block = jax.jit(run_block, static_argnames=("config", "attention", "window"))
-
 
 def build_llama(
     config: LlamaConfig,
@@ -62,7 +59,7 @@ def _forward(
     new_caches, states = [], [hidden]
     for block, cache, window in zip(weights.blocks, caches, config.windows, strict=True):
         normed = rms_norm(hidden, block.input_norm, config.norm_eps)
-        hidden, cache = _run_block(
+        hidden, cache = run_block(
             block, hidden, normed, cache, batch, rotation, config=config, attention=attention, window=window
         )
         new_caches.append(cache)

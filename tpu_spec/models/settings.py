@@ -55,6 +55,9 @@ class Settings:
             self.refuse(name, f"is not supported. Use one of: {', '.join(choices)}")
         return value
 
+    def text(self, name: str) -> str | None:
+        return self.checked(name, None, "a text", lambda x: isinstance(x, str))
+
     def texts(self, name: str) -> list[str]:
         return list(self.checked(name, (), "a list of texts", _list_of(lambda x: isinstance(x, str))))
 
@@ -75,6 +78,10 @@ class Settings:
 def is_integer(value: Any) -> bool:
     """JSON writers turn 50 into 50.0, so that counts."""
     return _is_number(value) and (isinstance(value, int) or value.is_integer())
+
+
+def is_list_of_objects(value: Any) -> bool:
+    return _list_of(lambda x: isinstance(x, dict))(value)
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.models.attention import precision_for
-from tpu_spec.models.dflash_attention import LOWEST_SCORE, ContextAttention, PartialSoftmax
+from tpu_spec.models.attention import LOWEST_SCORE, PartialSoftmax, precision_for
+from tpu_spec.models.dflash_attention import ContextAttention
 
 _LANES = 128
 _BUFFER_BYTES = 2 << 20  # of which there are two

@@ -64,7 +64,7 @@ class Intake:
                 f"extra_inputs must map names to arrays, not be a {type(extra_inputs).__name__}."
             )
         token_ids = self._token_ids(prompt, params.min_tokens)
-        extras = {
+        given_inputs = {
             name: self._extra_input(name, x, len(token_ids)) for name, x in (extra_inputs or {}).items()
         }
         room, prompt_ids = self.step.config.max_model_len - len(token_ids), token_ids.tolist()
@@ -72,7 +72,7 @@ class Intake:
         stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
         guides = self._grammars(grammar, params.n, stop_token_ids)
         stops = () if guides[0] and not guides[0].allows_stop_strings else params.stop or ()
-        block_scope, proposer_scope = self._scopes_of_sharing(scope, params.n, bool(extras))
+        block_scope, proposer_scope = self._scopes_of_sharing(scope, params.n, bool(given_inputs))
         # One of each for all the samples, so that no list is copied n times.
         new_text = text_streams(self.tokenizer, prompt_ids, stops) if self.tokenizer else None
         params = dataclasses.replace(
@@ -90,7 +90,7 @@ class Intake:
                 num_drafts=self.step.num_drafts,
                 new_text=new_text,
                 grammar=guide,
-                extra_inputs=extras,
+                extra_inputs=given_inputs,
                 prefix_keys=None if block_scope is None else PrefixKeys(block_scope, block_size),
                 proposer_scope=proposer_scope,
             )

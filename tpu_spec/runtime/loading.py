@@ -11,7 +11,7 @@ from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import Model
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama, resolve_dtype
+from tpu_spec.models.weights import WeightReader, read_llama, resolve_dtype
 from tpu_spec.proposers import Proposer
 from tpu_spec.proposers.loading import Draft, plan_proposer
 from tpu_spec.proposers.vocabulary import HeadTarget
@@ -51,7 +51,3 @@ def load_pretrained(
 
 def read_config(name: Name) -> LlamaConfig:
     return LlamaConfig.from_dict(checkpoint.read_config(name))
-
-
-def read_weights(name: Name, config: LlamaConfig, dtype: Any) -> LlamaWeights:
-    return read_llama(WeightReader(checkpoint.open_tensors(name), dtype, jax.default_backend()), config)

@@ -89,13 +89,8 @@ class Checkpoints:
         return proposer.params, proposer.target_copies
 
     def _reader_of(self, source: Source) -> WeightReader:
-        stored: checkpoint.Tensors
-        if isinstance(source, Mapping):
-            arrays: dict[str, Any] = {name: _OnHost(array) for name, array in source.items()}
-            stored = checkpoint.TensorsInMemory(arrays)
-        else:
-            stored = checkpoint.open_tensors(source)
-        return dataclasses.replace(self.blank, tensors=stored)
+        read = checkpoint.TensorsInMemory if isinstance(source, Mapping) else checkpoint.open_tensors
+        return dataclasses.replace(self.blank, tensors=read(source))  # type: ignore[arg-type]
 
 
 class Follower(NamedTuple):
@@ -216,17 +211,6 @@ def _put_like(array: Any, old: jax.Array) -> jax.Array:
         return jax.device_put(array, old.sharding)
     values = np.array(array, old.dtype)  # a copy, since a CPU device would share the caller's memory
     return jax.make_array_from_callback(old.shape, old.sharding, lambda index: values[index])
-
-
-@dataclasses.dataclass(frozen=True)
-class _OnHost:
-    """Copies a tensor only when it is read, so that the host never holds a whole model."""
-
-    array: Any
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        is_tensor = tensors.is_tensor(self.array)
-        return np.asarray(self.array.detach().cpu().float() if is_tensor else self.array, dtype)
 
 
 def _is_name(value: Any) -> bool:

@@ -15,8 +15,8 @@ import jinja2.parser
 import jinja2.sandbox
 
 from tpu_spec.models.checkpoint import read_text
-from tpu_spec.models.settings import Settings
-from tpu_spec.text.template_features import TemplateOutline, outline_of
+from tpu_spec.models.settings import Settings, is_list_of_objects
+from tpu_spec.text.template_features import TemplateFeatures, features_of
 
 MAX_LIST_ITEMS = 4096  # some templates take time in the square of a list's length
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -51,7 +51,7 @@ class ChatTemplates:
         for name in ("continue_final_message", "chat_template"):
             variables.pop(name, None)
         for name in ("tools", "documents"):
-            if variables[name] is not None and not _is_list_of_objects(variables[name]):
+            if variables[name] is not None and not is_list_of_objects(variables[name]):
                 raise ValueError(f"{name} must be a list of JSON objects.")
         if "messages" in variables:
             raise ValueError("chat_template_kwargs must not replace messages.")
@@ -64,13 +64,13 @@ class ChatTemplates:
             raise ValueError(f"The chat template refused these messages: {kind}{error}") from None
         return _up_to_mark(text) if continues else text
 
-    def outline(self, variables: Mapping[str, Any]) -> TemplateOutline:
+    def features(self, variables: Mapping[str, Any]) -> TemplateFeatures:
         """Describes the template that `render` would choose."""
         return self._template(variables)[1]
 
-    def _template(self, variables: Mapping[str, Any]) -> tuple[jinja2.Template, TemplateOutline]:
+    def _template(self, variables: Mapping[str, Any]) -> tuple[jinja2.Template, TemplateFeatures]:
         options, has_tools = Settings(variables, "The request"), variables.get("tools") is not None
-        chosen = options.checked("chat_template", None, "a text", lambda x: isinstance(x, str))
+        chosen = options.text("chat_template")
         name = chosen or ("tool_use" if has_tools and "tool_use" in self._sources else "default")
         is_own = name in self._sources
         if not is_own and "{" not in name:
@@ -87,7 +87,7 @@ class ChatTemplates:
 def _sources_in(value: Any, path: Path) -> dict[str, str]:
     if value is None or isinstance(value, str):
         return {} if value is None else {"default": value}
-    if _is_list_of_objects(value):
+    if is_list_of_objects(value):
         value = {str(entry.get("name")): entry.get("template") for entry in value}
     if not isinstance(value, dict) or not all(isinstance(source, str) for source in value.values()):
         raise ValueError(f"{path}: chat_template must be a text, or a list of names and templates.")
@@ -99,17 +99,13 @@ def read_chat(messages: Any) -> list[dict[str, Any]]:
     chat = as_json(
         [{"role": "user", "content": messages}] if isinstance(messages, str) else messages, "messages"
     )
-    if not chat or not _is_list_of_objects(chat):
+    if not chat or not is_list_of_objects(chat):
         raise ValueError("messages must be a text, or a list of at least one message.")
     chat = [{name: value for name, value in message.items() if value is not None} for message in chat]
     for index, message in enumerate(chat):
         if reasoning := [message[name] for name in _REASONING_FIELDS if name in message]:
             chat[index] = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
     return chat
-
-
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 
 def as_json(value: Any, name: str) -> Any:
@@ -135,7 +131,7 @@ def as_json(value: Any, name: str) -> Any:
 def _mark_end(message: dict[str, Any]) -> None:
     """The space after the mark shows whether the template trims the message."""
     holder, key = message, "content"
-    if _is_list_of_objects(parts := message.get("content", ())):
+    if is_list_of_objects(parts := message.get("content", ())):
         holder, key = next((part for part in reversed(parts) if "text" in part), {}), "text"
     if not isinstance(holder.get(key), str):
         raise ValueError("continue_final_message needs a last message with a text.")
@@ -160,7 +156,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(source: str) -> tuple[jinja2.Template, TemplateOutline]:
+def _compiled(source: str) -> tuple[jinja2.Template, TemplateFeatures]:
     """Templates come with downloads, so they run sandboxed."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -168,7 +164,7 @@ def _compiled(source: str) -> tuple[jinja2.Template, TemplateOutline]:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
-    return environment.from_string(source), outline_of(environment.parse(source))
+    return environment.from_string(source), features_of(environment.parse(source))
 
 
 def _to_json(

@@ -5,16 +5,16 @@ from typing import NamedTuple
 from jinja2 import nodes
 
 
-class TemplateOutline(NamedTuple):
+class TemplateFeatures(NamedTuple):
     names: frozenset[str]  # its variables, attributes and quoted texts, so every key and role that it knows
     takes_parts: bool  # whether it loops over a message's content, which must then be a list
 
 
-def outline_of(template: nodes.Template) -> TemplateOutline:
+def features_of(template: nodes.Template) -> TemplateFeatures:
     names = {node.name for node in template.find_all(nodes.Name)}
     names |= {node.attr for node in template.find_all(nodes.Getattr)}
     names |= {node.value for node in template.find_all(nodes.Const) if isinstance(node.value, str)}
-    return TemplateOutline(frozenset(names), _loops_over_content(template))
+    return TemplateFeatures(frozenset(names), _loops_over_content(template))
 
 
 def _loops_over_content(template: nodes.Template) -> bool:

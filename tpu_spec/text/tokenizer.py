@@ -11,7 +11,7 @@ import tokenizers
 from tpu_spec.models.checkpoint import read_json, read_text
 from tpu_spec.models.settings import Settings, is_integer
 from tpu_spec.text.chat_template import ChatTemplates, read_chat
-from tpu_spec.text.template_features import TemplateOutline
+from tpu_spec.text.template_features import TemplateFeatures
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -22,18 +22,18 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         text = read_text(path := folder / "tokenizer.json")
         try:
-            self._backend = tokenizers.Tokenizer.from_str(text)
+            self.backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{path} could not be read: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
         config = read_json(folder / "tokenizer_config.json", required=False)
         legacy = read_json(folder / "special_tokens_map.json", required=False)
         # As in `transformers`, the older file takes precedence only beside a config of the older kind.
         tokens = legacy | config if "added_tokens_decoder" in config else config | legacy
         self._named_tokens = _named_tokens(tokens)
         self._templates = ChatTemplates(folder, config)
-        _add_tokens(self._backend, Settings(tokens, str(folder / "tokenizer_config.json")))
+        _add_tokens(self.backend, Settings(tokens, str(folder / "tokenizer_config.json")))
 
     def encode(
         self, text: str, *, max_model_len: int | None = None, add_special_tokens: bool = True
@@ -52,7 +52,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_chat(
         self,
@@ -87,8 +87,8 @@ class Tokenizer:
         """Returns the template's text for these very messages. `tools` is one of the variables."""
         return self._templates.render(messages, {**self._named_tokens, **variables})
 
-    def chat_template_outline(self, variables: Mapping[str, Any]) -> TemplateOutline:
-        return self._templates.outline(variables)
+    def chat_template_features(self, variables: Mapping[str, Any]) -> TemplateFeatures:
+        return self._templates.features(variables)
 
     def encode_unfinished_message(self, text: str) -> list[int]:
         """Returns a chat that breaks off inside the user's message, for the model to complete."""
@@ -98,11 +98,7 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
-        return self._backend.decode(list(token_ids), skip_special_tokens=True)
-
-    @property
-    def backend(self) -> tokenizers.Tokenizer:
-        return self._backend
+        return self.backend.decode(list(token_ids), skip_special_tokens=True)
 
     @property
     def has_chat_template(self) -> bool:
@@ -110,28 +106,24 @@ class Tokenizer:
 
     @property
     def eos_token_id(self) -> int | None:
-        return self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
+        return self.backend.token_to_id(self._named_tokens.get("eos_token", ""))
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
         """The tokens that `decode` leaves out, by id."""
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
     def spells_special_token(self, text: str) -> bool:
         return bool(self.special_tokens and self._special_pattern.search(text))
 
-    def to_json(self) -> str:
-        """Returns the tokenizer in the format of `tokenizer.json`."""
-        return self._backend.to_str()
-
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: models of one family add their own."""
-        return self._backend.get_vocab(False) == other._backend.get_vocab(False)
+        return self.backend.get_vocab(False) == other.backend.get_vocab(False)
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+        return max(map(len, self.backend.get_vocab()))
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:

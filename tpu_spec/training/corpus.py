@@ -7,10 +7,10 @@ from pathlib import Path
 
 import tqdm
 
+from tpu_spec.jobs.files import write_atomically
 from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.text.tokenizer import Tokenizer
-from tpu_spec.training.files import write_atomically
 from tpu_spec.training.rows import Conversation
 
 MAX_PROMPT_TOKENS = 80

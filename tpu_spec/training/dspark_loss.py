@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tpu_spec.models.dflash_attention import ContextAttention, PartialSoftmax
+from tpu_spec.models.attention import PartialSoftmax
+from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.layers import Linear
 from tpu_spec.proposers.block import model
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
 from tpu_spec.training.mixed_precision import in_mixed_precision
-from tpu_spec.training.rows import Rows
+from tpu_spec.training.rows import PackedBatch
 
 _TOKENS_PER_ANCHOR, _MAX_ANCHORS = 4, 512  # in a row
 _LOSS_DECAY = 4.0  # draft d weighs exp(-d / this)
@@ -75,7 +76,7 @@ class _AnchoredAttention(ContextAttention):
 def run_anchors(
     config: DFlashConfig,
     weights: DFlashWeights,
-    rows: Rows,
+    rows: PackedBatch,
     states: jax.Array,  # [B, T, aux + 1, H]
     anchors: jax.Array,  # i32[B, A]: indices into each row
 ) -> jax.Array:  # [B, A, drafts, H]: the LM head's input
@@ -105,7 +106,7 @@ def loss_and_agreement(
     trained: DSparkWeights,
     embedding: jax.Array,
     lm_head: Linear,
-    rows: Rows,
+    rows: PackedBatch,
     states: jax.Array,  # f32[B, T, aux + 1, H]
     keys: jax.Array,  # one for each row
 ) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Linear
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights, first_state, run_head
 from tpu_spec.training.mixed_precision import in_mixed_precision
-from tpu_spec.training.rows import Rows
+from tpu_spec.training.rows import PackedBatch
 
 NUM_DRAFTS = 3
 _LOSS_DECAY = 0.5
@@ -60,7 +60,7 @@ class UnrolledAttention(PagedAttention):
         return mixed.swapaxes(0, 1), cache
 
 
-def unroll(config: HeadConfig, weights: HeadWeights, rows: Rows, states: jax.Array) -> list[jax.Array]:
+def unroll(config: HeadConfig, weights: HeadWeights, rows: PackedBatch, states: jax.Array) -> list[jax.Array]:
     """Returns the LM head's input for each draft, [rows, T - NUM_DRAFTS, H], fed the true tokens."""
     length = rows.token_ids.shape[1] - NUM_DRAFTS
     attention = UnrolledAttention(
@@ -85,7 +85,7 @@ def loss_and_agreement(
     weights: HeadWeights,
     embedding: jax.Array,
     lm_head: Linear,
-    rows: Rows,
+    rows: PackedBatch,
     states: jax.Array,  # f32[B, T, aux + 1, H]
     keys: jax.Array,  # unused: every token is drafted from
 ) -> tuple[jax.Array, jax.Array]:

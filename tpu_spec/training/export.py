@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+from tpu_spec.jobs.files import write_atomically
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Block
 from tpu_spec.proposers.block.model import DFlashConfig
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights
 from tpu_spec.training.dspark_loss import DSparkWeights
 from tpu_spec.training.eagle_loss import NUM_DRAFTS
-from tpu_spec.training.files import write_atomically
 
 _ROPE_KEYS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")
 

@@ -15,11 +15,11 @@ import optax
 import tqdm
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpu_spec.jobs.files import write_atomically
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.weights import LlamaWeights
-from tpu_spec.training.files import write_atomically
-from tpu_spec.training.rows import Conversation, Rows, lay_out, row_width, shuffled_rows
+from tpu_spec.training.rows import Conversation, PackedBatch, lay_out, row_width, shuffled_rows
 from tpu_spec.training.states import target_states
 
 TOKENS_PER_STEP = 2048
@@ -31,7 +31,7 @@ _CONVERSATIONS_FOR_SCALES = 32
 _AXIS = "rows"
 
 # (weights, embedding, lm_head, rows, states, a key for each row) -> the loss, and each draft's agreement
-Loss = Callable[[Any, jax.Array, Linear, Rows, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Loss = Callable[[Any, jax.Array, Linear, PackedBatch, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Teacher(NamedTuple):
@@ -62,21 +62,21 @@ def fit(
     def on_each_chip(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def compute_states(target: LlamaWeights, rows: Rows) -> jax.Array:
+    def compute_states(target: LlamaWeights, rows: PackedBatch) -> jax.Array:
         return target_states(teacher.config, target, teacher.aux_layers, rows)
 
     states_of = functools.partial(jax.jit(on_each_chip(compute_states, (whole, by_row), by_row)), target)
     scales = _scales(states_of, conversations[:_CONVERSATIONS_FOR_SCALES], num_rows, width)
     optimizer = _optimizer(num_steps)
 
-    def gradients_of(weights: Any, frozen: Any, rows: Rows, states: jax.Array, keys: jax.Array) -> Any:
+    def gradients_of(weights: Any, frozen: Any, rows: PackedBatch, states: jax.Array, keys: jax.Array) -> Any:
         aux, final = jnp.split(states.astype(jnp.float32), [len(scales)], axis=2)
         noise = jax.vmap(lambda key: jax.random.uniform(key, aux.shape[1:], jnp.float32, -1))(keys[:, 0])
         states = jnp.concatenate([aux * scales[None, None] + _STATE_NOISE * noise, final], axis=2)
         return jax.lax.pmean(jax.grad(loss, has_aux=True)(weights, *frozen, rows, states, keys[:, 1]), _AXIS)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def train_step(state: Any, frozen: Any, rows: Rows, states: jax.Array) -> tuple[Any, jax.Array]:
+    def train_step(state: Any, frozen: Any, rows: PackedBatch, states: jax.Array) -> tuple[Any, jax.Array]:
         step, weights, optimizer_state = state
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), step), (num_rows, 2))
         run = on_each_chip(gradients_of, (whole, whole, by_row, by_row, by_row), whole)
@@ -101,7 +101,7 @@ def fit(
 
 
 def _scales(
-    states_of: Callable[[Rows], jax.Array], sample: Sequence[Conversation], num_rows: int, width: int
+    states_of: Callable[[PackedBatch], jax.Array], sample: Sequence[Conversation], num_rows: int, width: int
 ) -> np.ndarray:  # f32[aux, H]
     """The target's states differ in size by orders of magnitude.
 

@@ -17,7 +17,7 @@ class Conversation(NamedTuple):
     prompt_length: int
 
 
-class Rows(NamedTuple):
+class PackedBatch(NamedTuple):
     """Each conversation is there from its start, so that the target's states can be computed from the row."""
 
     token_ids: Any  # i32[B, T]
@@ -46,7 +46,7 @@ def shuffled_rows(
                 row, length = (row[-1:], size) if length > width else ([], 0)
 
 
-def lay_out(rows: Sequence[Sequence[Conversation]], width: int, rng: np.random.Generator) -> Rows:
+def lay_out(rows: Sequence[Sequence[Conversation]], width: int, rng: np.random.Generator) -> PackedBatch:
     """Where a row is not full, its padding has the place 0."""
     token_ids, places, prompt_lengths = np.zeros((3, len(rows), width), np.int32)
     for index, row in enumerate(rows):
@@ -62,4 +62,4 @@ def lay_out(rows: Sequence[Sequence[Conversation]], width: int, rng: np.random.G
             start += len(kept)
     gaps = rng.integers(0, _MAX_GAP, places.shape) * (places == 0)
     is_answer = (places >= prompt_lengths) & (places > 0)
-    return Rows(token_ids, places, np.cumsum(1 + gaps, axis=1, dtype=np.int32), is_answer)
+    return PackedBatch(token_ids, places, np.cumsum(1 + gaps, axis=1, dtype=np.int32), is_answer)

@@ -11,7 +11,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import indexed_dtype
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.weights import LlamaWeights
-from tpu_spec.training.rows import WIDTH_MULTIPLE, Rows
+from tpu_spec.training.rows import WIDTH_MULTIPLE, PackedBatch
 
 
 class _PackedAttention(PagedAttention):
@@ -47,7 +47,7 @@ class _PackedAttention(PagedAttention):
 
 
 def target_states(
-    config: LlamaConfig, weights: LlamaWeights, aux_layers: tuple[int, ...], rows: Rows
+    config: LlamaConfig, weights: LlamaWeights, aux_layers: tuple[int, ...], rows: PackedBatch
 ) -> jax.Array:  # [B, T, aux + 1, H]: the inputs of `aux_layers`, then the state after the final norm
     platform, unused = jax.default_backend(), jnp.zeros(0, jnp.int32)
     attention = _PackedAttention(

@@ -11,21 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_spec.jobs.files import write_atomically
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.migrations import RUN_FORMAT, upgrade_run
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.identity import checkpoint_digest, spellings
 from tpu_spec.models.layers import Linear, lm_head_of
-from tpu_spec.models.llama import build_llama
 from tpu_spec.runtime.engine import Engine
-from tpu_spec.runtime.loading import read_weights
-from tpu_spec.text.tokenizer import find_tokenizer, read_eos_token_ids
+from tpu_spec.runtime.loading import load_pretrained
+from tpu_spec.text.tokenizer import find_tokenizer
 from tpu_spec.training import corpus, dspark_loss, eagle_loss
 from tpu_spec.training.export import Destination, save_dspark, save_head
-from tpu_spec.training.files import write_atomically
-from tpu_spec.training.new_dspark import dspark_config_for, initial_dspark
-from tpu_spec.training.new_head import head_config_for, initial_weights
+from tpu_spec.training.new_drafters import dspark_config_for, head_config_for, initial_dspark, initial_weights
 from tpu_spec.training.optimise import Teacher, fit
 
 _BLOCK_SIZE = 16
@@ -62,7 +60,7 @@ def train_head(
     if existing and "speculators_model_type" not in existing:
         raise ValueError(f"{output} holds a model that is not a draft head. Choose another output folder.")
     folder = checkpoint.find_folder(model, with_weights=False)
-    raw_config, tokenizer = checkpoint.read_json(folder / "config.json"), find_tokenizer(folder)
+    raw_config, tokenizer = checkpoint.read_config(folder), find_tokenizer(folder)
     config = LlamaConfig.from_dict(raw_config)
     if tokenizer is None or not tokenizer.has_chat_template:
         raise ValueError(f"Training needs a tokenizer and a chat template, and {model!r} lacks one.")
@@ -70,13 +68,9 @@ def train_head(
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     _claim(work_folder, model, {"prompts": digest, "seed": seed, "max_tokens": max_tokens})
 
-    weights = read_weights(model, config, jnp.bfloat16)
-    engine = Engine(
-        build_llama(config, weights, platform=jax.default_backend()),
-        tokenizer=tokenizer,
-        eos_token_ids=read_eos_token_ids(folder, tokenizer),
-        **_engine_sizes(config, corpus.prompt_lengths(tokenizer, prompts), max_tokens, batch_size),
-    )
+    target, _, _, eos_token_ids = load_pretrained(model, None, None, "bfloat16")
+    sizes = _engine_sizes(config, corpus.prompt_lengths(tokenizer, prompts), max_tokens, batch_size)
+    weights, engine = target.params, Engine(target, tokenizer=tokenizer, eos_token_ids=eos_token_ids, **sizes)
     conversations = corpus.write_corpus(engine, tokenizer, work_folder, prompts, max_tokens, seed)
     del engine  # and its cache
 

@@ -19,8 +19,8 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from tests.engine import tiny, tiny_tokenizers
 from tests.engine.chats import CONTENT_LOOPS
 from tpu_spec import SamplingParams
-from tpu_spec.jobs.job_request import FIELDS, read_request
 from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.jobs.request import FIELDS, read_request
 from tpu_spec.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not reach the model")

@@ -1,4 +1,4 @@
-"""Refuses the settings of a `generate` call that would spoil a logits processor's draws unnoticed."""
+"""Refuses the settings of a `generate` call that would distort a logits processor's draws unnoticed."""
 
 import inspect
 from typing import Any, NamedTuple

@@ -21,9 +21,6 @@ from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_bloc
 from tpu_spec.models.rope import rotate
 from tpu_spec.models.target_copies import TargetCopy
 
-# Jitted so that a layer is traced once for each kind of attention.
-_run_block = jax.jit(run_block, static_argnames=("config", "attention", "window"))
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DFlashConfig:
@@ -114,7 +111,7 @@ def run_slots(
             attention, is_causal=is_causal, window_from_anchor=config.window_from_anchor
         )
         normed = rms_norm(hidden, block.input_norm, shape.norm_eps)
-        hidden, _ = _run_block(
+        hidden, _ = run_block(
             block, hidden, normed, cache, batch, rotation, config=shape, attention=own, window=window
         )
     return rms_norm(hidden[:, -config.max_drafts :], weights.final_norm, shape.norm_eps)

@@ -5,6 +5,7 @@ and MTP differ only in what goes into the blocks and what comes out.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -97,6 +98,7 @@ def run_head(
         normed = rms_norm(hidden, weights.blocks[0].input_norm, eps)
 
     rotation, new_caches = config.block.rope.rotation(batch.positions), []
+    run = functools.partial(run_block, config=config.block, attention=attention)
     for index, (block, cache, window) in enumerate(
         zip(weights.blocks, caches, config.block.windows, strict=True)
     ):
@@ -105,17 +107,7 @@ def run_head(
             normed = jnp.concatenate([rms_norm(x, norm, eps) for x, norm in norms], axis=-1)
         elif index:
             normed = rms_norm(hidden, block.input_norm, eps)
-        hidden, cache = run_block(
-            block,
-            hidden,
-            normed,
-            cache,
-            batch,
-            rotation,
-            config=config.block,
-            attention=attention,
-            window=window,
-        )
+        hidden, cache = run(block, hidden, normed, cache, batch, rotation, window=window)
         new_caches.append(cache)
     output = rms_norm(hidden, weights.final_norm, eps)
     return output, output if config.feeds_back_normed else hidden, new_caches

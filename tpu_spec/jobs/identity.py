@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from tpu_spec.jobs.job_results import Earlier, RunSettings
 from tpu_spec.jobs.json_lines import Line
 from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.jobs.results import Earlier, RunSettings
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.identity import checkpoint_digest
@@ -104,7 +104,7 @@ class JobIdentity:
     def _fingerprint(self, request: Any, model: str, line: Line, has_failed: bool) -> str:
         """Users' files hold these, so the formula for a result without an error must never change."""
         cause: tuple[Any, ...] = ()
-        if has_failed:  # an error names its line, and a higher limit or another template may mend it
+        if has_failed:  # an error names its line, and a higher limit or another template may remove it
             cause = (
                 line.number,
                 self.engine_options,

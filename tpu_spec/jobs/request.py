@@ -18,13 +18,13 @@ _OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_spe
 FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *PARAMETERS, *OPENAI_FIELDS)
 
 
-class Request(NamedTuple):
+class RequestArguments(NamedTuple):
     prompt: Any
     params: SamplingParams
     grammar: Grammar | None
 
 
-def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> Request:
+def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> RequestArguments:
     """`own`, from `from_openai`, takes precedence over the flags' `defaults`, and those over the model's."""
     refuse_unknown(own, FIELDS)
     fields = {name: value for name, value in {**defaults, **own}.items() if value is not None}
@@ -37,10 +37,10 @@ def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: En
     if prompt is None:
         if own.get("raw"):
             raise ValueError("raw is for a prompt. messages always go through the chat template.")
-        return Request(_chat_prompt(fields, defaults, engine), params, grammar)
+        return RequestArguments(_chat_prompt(fields, defaults, engine), params, grammar)
     if unused := [name for name in _CHAT_FIELDS if own.get(name)]:
         raise ValueError(f"{unused[0]} is for the chat template, which this prompt does not go through.")
-    return Request(prompt, params, grammar)
+    return RequestArguments(prompt, params, grammar)
 
 
 def _plain_prompt(fields: Mapping[str, Any], engine: Engine) -> Any:

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from tpu_spec.jobs.files import naming
 from tpu_spec.jobs.json_lines import to_json
-from tpu_spec.jobs.write_errors import naming
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.migrations import RESULT_FORMAT, UnknownFormatError, upgrade_result
 

@@ -1,4 +1,4 @@
-"""A benchmark's `--json` and `--plot`."""
+"""The flags that `check` and the benchmarks share: sizes, `--json` and `--plot`."""
 
 import argparse
 import importlib.util
@@ -6,10 +6,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tpu_spec.jobs.write_errors import naming
+from tpu_spec.jobs.files import naming
+from tpu_spec.metadata.layout import MAX_VOCAB_SIZE
+from tpu_spec.metadata.params import parse_integer
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_sizes(parser: argparse.ArgumentParser, batch_sizes: list[int], vocab_size: int) -> None:
+    add, shown = parser.add_argument, " ".join(map(str, batch_sizes))
+    add("--batch-size", nargs="+", type=int, default=batch_sizes, metavar="B", help=f"default {shown}")
+    add("--vocab-size", type=int, default=vocab_size, metavar="V", help="logits a row (default %(default)s)")
+
+
+def read_sizes(arguments: argparse.Namespace) -> tuple[list[int], int]:
+    batch_sizes = [parse_integer("--batch-size", size, low=1) for size in arguments.batch_size]
+    return batch_sizes, parse_integer("--vocab-size", arguments.vocab_size, low=1, high=MAX_VOCAB_SIZE)
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them here; needs matplotlib")
 

@@ -1,15 +1,13 @@
-"""`tpu-spec precompile --topology`: whether programs compile for a slice, and fit its chips."""
+"""Prints what each program took to compile, and whether the programs fit a slice's chips."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
-from tpu_spec.cli.program_table import format_size, print_table
 from tpu_spec.compilation import topology
-from tpu_spec.compilation.precompile import compile_each
+from tpu_spec.compilation.precompile import CompiledProgram, compile_each
 from tpu_spec.models.parallel import num_chips
 from tpu_spec.runtime.programs import Program, Programs, mesh_sharding
 
@@ -24,7 +22,7 @@ class Deployment:
     def check_engine(self, programs: Programs) -> bool:
         with topology.compiling_for(self._chip, self._mesh):  # the state's shapes may come from a trace
             weights, state = _bytes_per_chip(programs.weights), _bytes_per_chip(programs.state)
-        print(f"Each device holds {format_size(weights)} of weights, and {format_size(state)} of cache.")
+        print(f"Each device holds {_format_size(weights)} of weights, and {_format_size(state)} of cache.")
         if weights + state > self._capacity:
             return self._refuse(f"each needs at least {self._against_capacity(weights + state)}")
         return self.check({name: programs[name] for name in programs.names})
@@ -32,9 +30,7 @@ class Deployment:
     def check(self, programs: Mapping[str, Program]) -> bool:
         try:
             with topology.compiling_for(self._chip, self._mesh) as sharding:
-                compiled = compile_each(
-                    [*programs], lambda name: programs[name].compile(sharding), progress=sys.stderr.isatty()
-                )
+                compiled = compile_each([*programs], lambda name: programs[name].compile(sharding))
         except jax.errors.JaxRuntimeError as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             if reason.startswith("RESOURCE_EXHAUSTED") and "hbm" in reason.lower():
@@ -48,7 +44,7 @@ class Deployment:
         return True
 
     def _against_capacity(self, need: int) -> str:
-        return f"{format_size(need)}, and has {format_size(self._capacity)}"
+        return f"{_format_size(need)}, and has {_format_size(self._capacity)}"
 
     def _refuse(self, reason: str) -> bool:
         print(f"It does not fit {self._where}: {reason}.")
@@ -61,3 +57,14 @@ def _bytes_per_chip(arrays: Any) -> int:
         return sharding.shard_shape(array.shape) if (sharding := mesh_sharding(array)) else array.shape
 
     return sum(math.prod(part(array)) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
+def print_table(programs: Sequence[CompiledProgram]) -> None:
+    print(f"{'program':<24}{'seconds':>9}{'temporaries':>13}{'memory':>11}")
+    for name, seconds, temporary, total in programs:
+        print(f"{name:<24}{seconds:>9.1f}{_format_size(temporary):>13}{_format_size(total):>11}")
+    print()
+
+
+def _format_size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
