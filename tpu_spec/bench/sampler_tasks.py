@@ -69,6 +69,5 @@ def _drafter_for(target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N, V]
     rng = np.random.default_rng(1)
     logits = (target + rng.standard_normal(target.shape, np.float32)).astype(target.dtype)
     gumbel = -np.log(rng.standard_exponential(target.shape, np.float32) + np.float32(1e-30))
-    return logits, (logits.astype(np.float32) / workloads.TEMPERATURE + gumbel).argmax(axis=1).astype(
-        np.int32
-    )
+    scores = logits.astype(np.float32) / workloads.TEMPERATURE + gumbel
+    return logits, scores.argmax(axis=1).astype(np.int32)

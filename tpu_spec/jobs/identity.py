@@ -105,11 +105,7 @@ class JobIdentity:
         """Users' files hold these, so the formula for a result without an error must never change."""
         cause: tuple[Any, ...] = ()
         if has_failed:  # an error names its line, and a higher limit or another template may remove it
-            cause = (
-                line.number,
-                self.engine_options,
-                self.settings.checkpoint,
-                self.settings.generation_config,
-            )
+            run = self.settings
+            cause = (line.number, self.engine_options, run.checkpoint, run.generation_config)
         text = json.dumps([request, model, cause], sort_keys=True, default=repr)
         return hashlib.sha256(text.encode()).hexdigest()[:16]

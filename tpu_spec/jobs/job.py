@@ -25,6 +25,7 @@ from tpu_spec.models.identity import spellings
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.devices import check_same_on_every_host, from_first_host, is_first_host
 from tpu_spec.runtime.engine import Engine
+from tpu_spec.runtime.intake import derived_seed
 from tpu_spec.runtime.outputs import RequestOutput
 
 _MAX_ERROR_CHARS = 1000  # an error may quote a value of any size
@@ -82,9 +83,7 @@ def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Ca
 
 
 def seed_of_line(seed: int, index: int) -> int:
-    """A hash, so that a line shares noise with no other line, nor with another's `n` samples."""
-    words = (seed % 2**64).to_bytes(8, "little") + index.to_bytes(8, "little")
-    return int.from_bytes(hashlib.sha256(b"line" + words).digest()[:8], "little")
+    return derived_seed(seed, index, b"line")
 
 
 def _compare(job: JobIdentity, path: Path, source: Path, output: Path | None, results: Results) -> int:

@@ -12,9 +12,9 @@ import huggingface_hub.utils
 import numpy as np
 import safetensors
 
-from tpu_spec.metadata.tensors import is_tensor
 from tpu_spec.models.settings import Settings
 from tpu_spec.models.torch_file import TorchFile
+from tpu_spec.torch.devices import is_tensor
 
 Name = str | os.PathLike[str]  # on the Hugging Face Hub, or of a folder
 

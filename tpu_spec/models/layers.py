@@ -82,9 +82,8 @@ def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
     if weight is None:
         return x
     wide = x.astype(jnp.float32)
-    return weight * (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)).astype(
-        x.dtype
-    )
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return weight * normed.astype(x.dtype)
 
 
 # Jitted so that a block is traced once, not once per layer.

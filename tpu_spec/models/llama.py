@@ -64,9 +64,8 @@ def _forward(
         )
         new_caches.append(cache)
         states.append(hidden)
-    return ModelOutput(
-        rms_norm(hidden, weights.final_norm, config.norm_eps), tuple(states[layer] for layer in aux_layers)
-    ), new_caches
+    aux = tuple(states[layer] for layer in aux_layers)
+    return ModelOutput(rms_norm(hidden, weights.final_norm, config.norm_eps), aux), new_caches
 
 
 def _logits(weights: LlamaWeights, hidden: jax.Array) -> jax.Array:  # [N, H] -> [N, >=V]

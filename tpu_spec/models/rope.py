@@ -79,9 +79,8 @@ class Rope:
 def rotate(heads: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array:  # [B, Q, heads, D]
     cos, sin = rotation
     first, second = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(
-        heads.dtype
-    )
+    halves = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(halves, axis=-1).astype(heads.dtype)
 
 
 def _yarn_amplitude(options: Settings, factor: float) -> float:

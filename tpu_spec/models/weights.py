@@ -87,10 +87,8 @@ class WeightReader:
             assert self.tensors is not None
             axes = splits[name]
             part = self.tensors.read(name, [axis.size for axis in axes], [axis.parts[chip] for axis in axes])
-            part, padding = (
-                part.astype(self.dtype, copy=False),
-                [axis.width - len(axis.parts[chip]) for axis in axes],
-            )
+            part = part.astype(self.dtype, copy=False)
+            padding = [axis.width - len(axis.parts[chip]) for axis in axes]
             return np.pad(part, [(0, size) for size in padding]) if any(padding) else part
 
         def part_for(chip: int) -> np.ndarray:

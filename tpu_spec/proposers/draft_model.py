@@ -45,10 +45,8 @@ class DraftModelProposer(Proposer):
         if not step.is_prefill:
             # The last draft is never fed, so after a bonus token the cache lacks the two newest tokens.
             # Every step feeds both: writing the older one again is harmless, and keeps the shape fixed.
-            token_ids, starts = (
-                jnp.take_along_axis(token_ids, step.last_row[:, None] + jnp.arange(2), axis=1),
-                newest - 1,
-            )
+            token_ids = jnp.take_along_axis(token_ids, step.last_row[:, None] + jnp.arange(2), axis=1)
+            starts = newest - 1
         logits, cache = forward(
             cache, token_ids, starts, jnp.where(step.batch.num_tokens > 0, newest + 1 - starts, 0)
         )

@@ -37,7 +37,5 @@ class HybridProposer(Proposer):
             is_draft = jnp.arange(logits.shape[2])[None, None] == jnp.maximum(looked_up, 0)[:, :, None]
             one_hot = jnp.where(is_draft, 0, -jnp.inf).astype(logits.dtype)
             logits = jnp.where(is_sure[:, None, None], one_hot, logits)
-        return Drafts(jnp.where(is_sure[:, None], looked_up, drafts.token_ids), logits), (
-            store,
-            drafter_cache,
-        )
+        token_ids = jnp.where(is_sure[:, None], looked_up, drafts.token_ids)
+        return Drafts(token_ids, logits), (store, drafter_cache)

@@ -136,7 +136,7 @@ class Engine:
             target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, seed=seed, **options
         )
         engine.default_sampling_params = defaults
-        engine._checkpoints = Checkpoints.of(model, draft, draft_config, dtype, mesh)
+        engine._checkpoints = Checkpoints(model, draft, draft_config, dtype, mesh)
         return engine
 
     @property

@@ -24,12 +24,14 @@ from tpu_spec.text.tokenizer import Tokenizer
 Prompt = str | Sequence[int]
 
 
-def seed_of_sample(seed: int, index: int) -> int:
-    """A hash, so that a sample shares noise with no sibling and with no request of a neighbouring seed."""
-    if index == 0:
-        return seed
+def derived_seed(seed: int, index: int, purpose: bytes = b"") -> int:
+    """A hash, so that it shares noise with no other index or purpose, and with no neighbouring seed."""
     words = (seed % 2**64).to_bytes(8, "little") + index.to_bytes(8, "little")
-    return int.from_bytes(hashlib.sha256(words).digest()[:8], "little")
+    return int.from_bytes(hashlib.sha256(purpose + words).digest()[:8], "little")
+
+
+def seed_of_sample(seed: int, index: int) -> int:
+    return derived_seed(seed, index) if index else seed
 
 
 @dataclasses.dataclass(frozen=True)

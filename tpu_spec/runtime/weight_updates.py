@@ -3,10 +3,11 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from tpu_spec.models import checkpoint
 from tpu_spec.models.checkpoint import Name
@@ -20,46 +21,23 @@ from tpu_spec.proposers.loading import Draft, plan_proposer, split_draft
 from tpu_spec.proposers.vocabulary import HeadTarget
 from tpu_spec.runtime.loading import read_config
 from tpu_spec.runtime.programs import Programs
-from tpu_spec.torch import tensors
 
 Source = Name | Mapping[str, Any]  # a checkpoint, or its tensors
 # How a draft was saved, which says nothing about what it computes.
 _INCIDENTAL_KEYS = {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "speculators_version"}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoints:
     """What `Engine.from_pretrained` loaded, so that other checkpoints of the same shape can be."""
 
-    settings: Mapping[str, Any]  # the model's config.json
-    config: LlamaConfig
-    blank: WeightReader
-    lookup: Any  # and `drafter`, the two parts of `draft=`
-    drafter: Any
-    draft_config: Mapping[str, Any] | None
-    draft_settings: Mapping[str, Any] | None  # the draft's config.json, if it has one
-
-    @classmethod
-    def of(
-        cls,
-        model: Name,
-        draft: Draft,
-        draft_config: Mapping[str, Any] | None,
-        dtype: Any,
-        mesh: jax.sharding.Mesh | None,
-    ) -> Self:
-        platform, settings = jax.default_backend(), _settings_of(model)
-        lookup, drafter = split_draft(draft)
-        has_config = _is_name(drafter) and drafter not in ("ngram", "mtp")
-        return cls(
-            settings=settings,
-            config=LlamaConfig.from_dict(settings),
-            blank=WeightReader(None, resolve_dtype(dtype, platform), platform, mesh),
-            lookup=lookup,
-            drafter=drafter,
-            draft_config=draft_config,
-            draft_settings=_settings_of(drafter) if has_config else None,
-        )
+    def __init__(self, model: Name, draft: Draft, draft_config: Any, dtype: Any, mesh: Mesh | None) -> None:
+        platform = jax.default_backend()
+        self.blank = WeightReader(None, resolve_dtype(dtype, platform), platform, mesh)
+        self.settings, self.draft_config = _settings_of(model), draft_config
+        self.config = LlamaConfig.from_dict(self.settings)
+        self.lookup, self.drafter = split_draft(draft)
+        has_config = _is_name(self.drafter) and self.drafter not in ("ngram", "mtp")
+        self.draft_settings = _settings_of(self.drafter) if has_config else None
 
     def read_target(self, source: Source) -> LlamaWeights:
         if not isinstance(source, Mapping):

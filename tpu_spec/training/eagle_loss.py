@@ -92,10 +92,8 @@ def loss_and_agreement(
     """Returns the cross-entropy, and how often each draft in the first row is the target's best."""
     weights, lm_head = in_mixed_precision((weights._replace(embedding=embedding), lm_head))
     target_logits = lm_head(states[:, :, -1])
-    targets, is_best = (
-        jax.nn.softmax(target_logits),
-        target_logits == target_logits.max(axis=-1, keepdims=True),
-    )
+    targets = jax.nn.softmax(target_logits)
+    is_best = target_logits == target_logits.max(axis=-1, keepdims=True)
     loss, agreement = jnp.zeros(()), []
     for step, output in enumerate(unroll(config, weights, rows, states)):
         count, length = output.shape[:2]

@@ -54,11 +54,8 @@ def lay_out(rows: Sequence[Sequence[Conversation]], width: int, rng: np.random.G
         for conversation in row:
             kept = conversation.token_ids[: width - start]
             span = (index, slice(start, start + len(kept)))
-            token_ids[span], places[span], prompt_lengths[span] = (
-                kept,
-                range(len(kept)),
-                conversation.prompt_length,
-            )
+            token_ids[span], places[span] = kept, range(len(kept))
+            prompt_lengths[span] = conversation.prompt_length
             start += len(kept)
     gaps = rng.integers(0, _MAX_GAP, places.shape) * (places == 0)
     is_answer = (places >= prompt_lengths) & (places > 0)
