@@ -9,7 +9,7 @@ from jax import lax
 
 from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block
-from tpu_spec.pallas_kernels.block import Tiles
+from tpu_spec.pallas_kernels.block import ROWS, Tiles
 from tpu_spec.pallas_kernels.logits import columns_of
 
 
@@ -21,6 +21,12 @@ class Lists(NamedTuple):
     in_prompt: Any
     output_ids: Any
     output_counts: Any
+
+    def in_whole_tiles(self, num_tokens: int) -> Self:
+        """Pads the arrays. The prompt's bits then cover `num_tokens` too."""
+        missing_words = max(num_tokens // 32 - self.in_prompt.shape[1], 0)
+        lists = self._replace(in_prompt=jnp.pad(self.in_prompt, ((0, 0), (0, missing_words))))
+        return jax.tree.map(lambda x: jnp.pad(x, ((0, -len(x) % ROWS), (0, -x.shape[1] % LANES))), lists)
 
 
 class Adjustments(NamedTuple):
@@ -97,15 +103,15 @@ def fold_entries(
     refs: tuple[Any, Any],  # the ids and their values, [8, N] each
     step: Callable[[Callable[[Any], tuple[jax.Array, jax.Array]], Tiles], Tiles],
     initial: Tiles,
-    entries_per_trip: int,
+    batch_size: int,
 ) -> Tiles:
-    """Folds `step(read, carry)` over each row's list. `read(i)` gives the id and value of a trip's entry i.
+    """Folds `step(read, carry)` over each row's list. `read(i)` gives the id and value of a batch's entry i.
 
     Past a row's last entry the id is -1.
     """
 
-    def trip(index: jax.Array, carry: Tiles) -> Tiles:
-        first = index * entries_per_trip
+    def visit_batch(index: jax.Array, carry: Tiles) -> Tiles:
+        first = index * batch_size
         tile = lax.div(first, LANES)
         ids, values = (ref[:, columns_of(tile, LANES)] for ref in refs)
         ids = jnp.where(tile * LANES + block.lanes() < num_entries, ids, -1)
@@ -116,5 +122,5 @@ def fold_entries(
 
         return step(read, carry)
 
-    num_trips = lax.div(block.most(num_entries) + (entries_per_trip - 1), entries_per_trip)
-    return lax.fori_loop(0, num_trips, trip, initial)
+    num_batches = lax.div(block.most(num_entries) + (batch_size - 1), batch_size)
+    return lax.fori_loop(0, num_batches, visit_batch, initial)

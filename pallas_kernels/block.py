@@ -63,7 +63,7 @@ def any_row(mask: jax.Array) -> jax.Array:  # bool[8, 128] -> bool[]
 
 
 def most(counts: jax.Array) -> jax.Array:  # i32, one per row -> i32[]
-    """Every data-dependent number of trips comes from here, likewise."""
+    """Every data-dependent number of iterations comes from here, likewise."""
     return functools.reduce(jnp.maximum, scalars(counts))
 
 

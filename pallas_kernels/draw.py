@@ -1,9 +1,8 @@
 """Launches the TPU kernel: eight rows at a time come into VMEM once, and all the selection happens there."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +10,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.core.noise import LANES, SPAN
-from tpu_spec.pallas_kernels import block, kernel
+from tpu_spec.core.noise import LANES
+from tpu_spec.pallas_kernels import block, kernel, vmem
 from tpu_spec.pallas_kernels.adjustments import Lists
 from tpu_spec.pallas_kernels.block import ROWS, TILE
 from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
 from tpu_spec.pallas_kernels.logits import RUN, Logits
 from tpu_spec.pallas_kernels.logprobs import RowLogprobs
-
-_SMALLEST_VMEM_BYTES = 16 << 20  # a v4's
-_SPARE_VMEM_BYTES = 3 << 19  # for the tables of parameters and results, and the compiler's spills
-
-
-class Memory(NamedTuple):
-    """The kernel's VMEM."""
-
-    scratch: Any
-    num_buffers: int  # with two, the next block arrives while this one is drawn from
-    num_bytes: int
-
-    @classmethod
-    def of(cls, dtypes: list[Any], lists: Lists, variant: Variant) -> "Memory | None":
-        """Takes the dtypes of the logits and the draft logits. Gives None if the chip has too little."""
-        width = _rounded_up(variant.vocab_size, SPAN)
-        lists = jax.eval_shape(functools.partial(_in_whole_tiles, width=width), lists)
-        scratch = (
-            [pltpu.VMEM((ROWS, width), jnp.float32) for _ in dtypes],
-            kernel.Scratch.shapes(width, lists, variant, len(dtypes) > 1),
-        )
-        arrays = [x for x in jax.tree.leaves(scratch) if getattr(x, "memory_space", None) == pltpu.VMEM]
-        fixed = _SPARE_VMEM_BYTES + sum(4 * math.prod(x.shape) for x in arrays)
-        block_bytes = (
-            ROWS * width * (sum(_readable(dtype).itemsize for dtype in dtypes) + 4 * variant.keeps_logits)
-        )
-        sizes = (cls(scratch, count, fixed + count * block_bytes) for count in (2, 1))
-        return next((memory for memory in sizes if memory.num_bytes <= _vmem_bytes()), None)
-
-
-def _vmem_bytes() -> int:
-    try:
-        return pltpu.get_tpu_info().vmem_capacity_bytes
-    except ValueError:  # traced on another device, for a TPU that it does not name
-        return _SMALLEST_VMEM_BYTES
 
 
 @functools.partial(jax.jit, static_argnames=("variant", "interpret"))
@@ -66,29 +30,26 @@ def draw(
     *,
     variant: Variant,
     interpret: Any = False,
-) -> tuple[
-    Results, jax.Array | None
-]:  # [B * P] each, the top logprobs [B * P, 128]; the kept logits f32[B, V]
-    """Logits that hold more requests than `work` are read from `first_request` on."""
+) -> tuple[Results, jax.Array | None]:
+    """Returns a result for each of the B * P rows, and for `keeps_logits` those logits, f32[B, V].
+
+    Logits that hold more requests than `work` are read from `first_request` on.
+    """
     num_positions, num_rows, vocab_size = len(logits), len(work.is_wanted), variant.vocab_size
     num_requests = num_rows // num_positions
     given = [array for array in (logits, draft_logits) if array is not None]
-    memory = Memory.of([array.dtype for array in given], lists, variant)
+    memory = vmem.plan([array.dtype for array in given], lists, variant)
     if memory is None:
         raise ValueError(f"Eight rows of {vocab_size} logits do not fit this chip's VMEM.")
     # XLA tiles an array of fewer rows differently.
-    arrays = [_padded(x.astype(_readable(x.dtype)), 1, max(x.shape[1], ROWS)) for x in given]
-    in_hbm = (
-        _in_whole_tiles(lists, _rounded_up(vocab_size, SPAN)),
-        _padded(banned, 1, _rounded_up(num_requests, ROWS)),
-    )
+    arrays = [_padded(x.astype(vmem.readable(x.dtype)), max(x.shape[1], ROWS)) for x in given]
+    in_hbm = lists.in_whole_tiles(variant.width), _padded(banned, _rounded_up(num_requests, ROWS))
     table, load = _pack(work, ROWS * num_positions)
     offsets = [] if first_request is None else [first_request[None] // ROWS]
 
     def run_block(*refs: Any) -> None:
-        logits_refs, table_ref, (list_refs, banned_ref), result_refs, kept_refs, copies, scratch = refs[
-            len(offsets) :
-        ]
+        logits_refs, table_ref, hbm_refs, result_refs, kept_refs, copies, scratch = refs[len(offsets) :]
+        list_refs, banned_ref = hbm_refs
         own_requests = pl.ds(pl.multiple_of(pl.program_id(0) * ROWS, ROWS), ROWS)
         own_rows = pl.ds(pl.program_id(1), ROWS, num_positions) if num_positions > 1 else slice(None)
         results = kernel.draw_block(
@@ -120,10 +81,8 @@ def draw(
     def per_row_shape(columns: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((len(table), columns), jnp.float32)
 
-    buffered, kept_widths = (
-        pl.Buffered(memory.num_buffers),
-        [_rounded_up(vocab_size, RUN)] * variant.keeps_logits,
-    )
+    buffered = pl.Buffered(memory.num_buffers)
+    kept_widths = [_rounded_up(vocab_size, RUN)] if variant.keeps_logits else []
     outputs, kept = pl.pallas_call(
         run_block,
         out_shape=[[per_row_shape(LANES)] * 3, [per_row_shape(x) for x in kept_widths]],
@@ -148,35 +107,16 @@ def draw(
         interpret=interpret,
         name="tpu_spec_draw",
     )(*offsets, arrays, table, in_hbm)
-    scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
-    token_ids, passes, *per_token = scalars[:, : 4 + 2 * variant.is_block].T
-    sampled, rank = per_token[: len(per_token) // 2], per_token[len(per_token) // 2 :]
-    logprobs = RowLogprobs(
-        tuple(sampled), tuple(x.astype(jnp.int32) for x in rank), top_ids.astype(jnp.int32), top_logprobs
-    )
-    return Results(token_ids.astype(jnp.int32), passes > 0, logprobs), kept[0][
-        :num_rows, :vocab_size
-    ] if kept else None
+    results = _unpack(*(output[:num_rows] for output in outputs), num_asked=1 + variant.is_block)
+    return results, kept[0][:num_rows, :vocab_size] if kept else None
 
 
 def _rounded_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def _readable(dtype: Any) -> Any:
-    return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)  # a TPU has no float16 vectors
-
-
-def _padded(array: jax.Array, axis: int, size: int) -> jax.Array:
-    return jnp.pad(array, [(0, size - array.shape[axis] if i == axis else 0) for i in range(array.ndim)])
-
-
-def _in_whole_tiles(lists: Lists, width: int) -> Lists:
-    """The prompt's bits then cover the row too."""
-    lists = lists._replace(in_prompt=_padded(lists.in_prompt, 1, max(lists.in_prompt.shape[1], width // 32)))
-    return Lists(
-        *(jnp.pad(x, [(0, -size % tile) for size, tile in zip(x.shape, TILE, strict=True)]) for x in lists)
-    )
+def _padded(array: jax.Array, num_requests: int) -> jax.Array:  # [P, B, n] -> [P, num_requests, n]
+    return jnp.pad(array, ((0, 0), (0, num_requests - array.shape[1]), (0, 0)))
 
 
 def _pack(work: Work, block_rows: int) -> tuple[jax.Array, Callable[[jax.Array], Work]]:
@@ -191,3 +131,11 @@ def _pack(work: Work, block_rows: int) -> tuple[jax.Array, Callable[[jax.Array],
 
     table = jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in columns], axis=1)
     return jnp.pad(table, ((0, -len(table) % block_rows), (0, -len(columns) % LANES))), load
+
+
+def _unpack(scalars: jax.Array, top_ids: jax.Array, top_logprobs: jax.Array, num_asked: int) -> Results:
+    """Each argument is f32[R, 128]. The first has the other fields of `Results` in its columns."""
+    token_ids, passes, *columns = scalars[:, : 2 + 2 * num_asked].T
+    ranks = tuple(rank.astype(jnp.int32) for rank in columns[num_asked:])
+    logprobs = RowLogprobs(tuple(columns[:num_asked]), ranks, top_ids.astype(jnp.int32), top_logprobs)
+    return Results(token_ids.astype(jnp.int32), passes > 0, logprobs)

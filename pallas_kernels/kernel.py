@@ -9,14 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from tpu_spec.core.noise import SPAN
 from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.pallas_kernels import (
-    block,
-    logprobs,
-    masks,
-    shortlist,
-    whole_row,
-)
+from tpu_spec.pallas_kernels import block, logprobs, masks, shortlist, whole_row
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, count_drafts
 from tpu_spec.pallas_kernels.block import ROWS, TILE, Token, filled, ones_where
 from tpu_spec.pallas_kernels.kept_set import KeptSet
@@ -36,6 +31,11 @@ class Variant(NamedTuple):
     logprobs_mode: str | None  # None gives no logprobs
     is_block: bool = False
     keeps_logits: bool = False  # also gives the adjusted logits, with -inf outside the kept set
+
+    @property
+    def width(self) -> int:
+        """A row in VMEM has whole spans."""
+        return pl.cdiv(self.vocab_size, SPAN) * SPAN
 
     @property
     def reports_sets(self) -> bool:
@@ -69,7 +69,8 @@ class Scratch(NamedTuple):
     lists_arrived: Any
 
     @classmethod
-    def shapes(cls, width: int, lists: Lists, variant: Variant, has_ratio_test: bool) -> Self:
+    def shapes(cls, lists: Lists, variant: Variant, *, has_ratio_test: bool) -> Self:
+        width = variant.width
         return cls(
             groups=whole_row.Scratch.shapes(width, finds_sets=has_ratio_test or variant.reports_sets),
             residual_groups=whole_row.Scratch.shapes(width, finds_sets=False) if has_ratio_test else None,
@@ -126,14 +127,12 @@ def draw_block(
     listed, has_maxima = _load(row, is_wanted & steps.suits_first_list, is_masked, banned_ref, scratch)
     num_distinct = lax.cond(any_adjusted, count_outputs, lambda: 0 * block.lanes())
     is_history_full = num_distinct > variant.history_capacity
-    steps = dataclasses.replace(
-        steps, adjustments=steps.adjustments._replace(num_distinct_outputs=num_distinct)
-    )
+    counted = steps.adjustments._replace(num_distinct_outputs=num_distinct)
+    steps = dataclasses.replace(steps, adjustments=counted)
     found, is_row_adjusted = steps.decide(is_wanted & ~is_history_full, listed, has_maxima)
 
-    token_id = jnp.where(
-        is_history_full, -float(Status.HISTORY_FULL), jnp.where(is_wanted, found.token_id, 0.0)
-    )
+    token_id = jnp.where(is_wanted, found.token_id, 0.0)
+    token_id = jnp.where(is_history_full, -float(Status.HISTORY_FULL), token_id)
     has_token, passes = is_wanted & (token_id >= 0), filled(0)
     asked: tuple[jax.Array, ...] = (token_id,)  # the tokens whose logprobs may be emitted
     if test:

@@ -28,7 +28,7 @@ def adjust(row: Logits, listed: Shortlist, adjustments: Adjustments, lists: List
             (lists.output_ids, lists.output_counts),
             lambda token_id, count, counts: jnp.where(ids == token_id, count, counts),
             0 * ids,
-            entries_per_trip=16,
+            batch_size=16,
         )
         in_prompt = block.if_any(
             adjustments.repetition_penalty != 1, lambda: _in_prompt(row, lists, ids), 0 * ids
@@ -47,12 +47,12 @@ def _fold_each(
     refs: tuple[Any, Any],
     step: Callable[[jax.Array, jax.Array, Tiles], Tiles],  # takes an id, its value and a carry
     initial: Tiles,
-    entries_per_trip: int,
+    batch_size: int,
 ) -> Tiles:
-    def trip(read: Callable[[Any], tuple[jax.Array, jax.Array]], carry: Tiles) -> Tiles:
-        return row.loop(entries_per_trip, lambda i, carry: step(*read(i), carry), carry, entries_per_trip)
+    def visit_batch(read: Callable[[Any], tuple[jax.Array, jax.Array]], carry: Tiles) -> Tiles:
+        return row.loop(batch_size, lambda i, carry: step(*read(i), carry), carry, batch_size)
 
-    return fold_entries(num_entries, refs, trip, initial, entries_per_trip)
+    return fold_entries(num_entries, refs, visit_batch, initial, batch_size)
 
 
 def _add_bias(row: Logits, listed: Shortlist, num_biases: jax.Array, lists: Lists) -> Shortlist:
@@ -69,7 +69,7 @@ def _add_bias(row: Logits, listed: Shortlist, num_biases: jax.Array, lists: List
 
     initial: tuple[jax.Array, ...] = (listed.logits, filled(-jnp.inf), block.lanes(), filled(0))
     logits, lifted, lifted_ids, num_lifted = _fold_each(
-        row, num_biases, (lists.bias_ids, lists.bias_values), add, initial, entries_per_trip=4
+        row, num_biases, (lists.bias_ids, lists.bias_values), add, initial, batch_size=4
     )
     is_last = block.tile_indices(DEPTH) == DEPTH - 1
     logits, ids = block.select(is_last, (lifted, lifted_ids), (logits, listed.ids))

@@ -85,7 +85,7 @@ class Logits:
             self.ref[:, start:end] = jnp.where(is_token, rest, -jnp.inf)
 
     def loop(self, count: int, step: Callable[[Any, Tiles], Tiles], initial: Tiles, unroll: int) -> Tiles:
-        """A TPU overlaps nothing across a loop's trips. An interpreter would only compile for longer."""
+        """A TPU overlaps nothing across a loop's iterations. An interpreter would only compile for longer."""
         if not count:
             return initial
         if self.is_interpreted or unroll == 1:
@@ -94,11 +94,11 @@ class Logits:
         def unrolled(first: Any, size: int, carry: Tiles) -> Tiles:  # Mosaic unrolls only whole loops
             return lax.fori_loop(0, size, lambda i, carry: step(first + i, carry), carry, unroll=True)
 
-        num_trips, rest = divmod(count, unroll)
-        if num_trips < 2:
+        num_batches, rest = divmod(count, unroll)
+        if num_batches < 2:
             return unrolled(0, count, initial)
         carry = lax.fori_loop(
-            0, num_trips, lambda trip, carry: unrolled(trip * unroll, unroll, carry), initial
+            0, num_batches, lambda number, carry: unrolled(number * unroll, unroll, carry), initial
         )
         return unrolled(count - rest, rest, carry) if rest else carry
 
@@ -115,7 +115,7 @@ class Logits:
             for offset, result in enumerate([compute(first + offset) for offset in range(size)]):
                 store(first + offset, result)
 
-        lax.fori_loop(0, count // batch, lambda trip, _: update_some(trip * batch, batch), None)
+        lax.fori_loop(0, count // batch, lambda number, _: update_some(number * batch, batch), None)
         update_some(count - count % batch, count % batch)
 
     def run(self, index: Any) -> jax.Array:  # f32[8, 8, 128]
@@ -144,11 +144,11 @@ class Logits:
         return [self.run_of_each_row(span * RUNS_PER_SPAN + index) for index in range(RUNS_PER_SPAN)]
 
     def fold(self, step: Step[Tiles], initial: Tiles, unroll: int = 8) -> Tiles:
-        """Folds `step` over the row, in order. It takes in some padding if that makes all trips equal."""
+        """Folds `step` over the row, in order. It takes in some padding if that makes all iterations equal."""
         num_runs = pl.cdiv(self.vocab_size, RUN)
-        num_trips = pl.cdiv(num_runs, unroll)
-        unroll = pl.cdiv(num_runs, num_trips)
-        num_runs = min(num_trips * unroll, self.width // RUN)
+        num_batches = pl.cdiv(num_runs, unroll)
+        unroll = pl.cdiv(num_runs, num_batches)
+        num_runs = min(num_batches * unroll, self.width // RUN)
         return self.loop(num_runs, lambda i, carry: step(i, self.run(i), carry), initial, unroll)
 
     def sum(self, term: Callable[[jax.Array, jax.Array], jax.Array], unroll: int = 16) -> jax.Array:

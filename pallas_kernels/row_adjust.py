@@ -17,7 +17,7 @@ from tpu_spec.pallas_kernels import block, masks
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, fold_entries, num_tiles
 from tpu_spec.pallas_kernels.logits import Logits, columns_of
 
-_EDITS_PER_TRIP = 16
+_EDITS_PER_BATCH = 16
 
 
 def adjust(row: Logits, adjustments: Adjustments, lists: Lists, is_masked: jax.Array) -> None:
@@ -69,7 +69,7 @@ def _edit(
 ) -> None:
     """Stores `change(original logit, value)` for each listed token, one entry of every row at a time."""
 
-    def trip(read: Callable[[Any], tuple[jax.Array, jax.Array]], _: None) -> None:
+    def visit_batch(read: Callable[[Any], tuple[jax.Array, jax.Array]], _: None) -> None:
         def compute(index: Any) -> tuple[list[jax.Array], jax.Array, jax.Array]:
             token_id, value = read(index)
             start = row.tile_start(token_id)
@@ -85,8 +85,8 @@ def _edit(
                 row.store_where(is_token & (block.sublanes() == index), start, changed)
 
         if original is row:
-            row.update(_EDITS_PER_TRIP, compute, store, batch=4)
+            row.update(_EDITS_PER_BATCH, compute, store, batch=4)
         else:
-            row.loop(_EDITS_PER_TRIP, lambda i, _: store(i, compute(i)), None, unroll=_EDITS_PER_TRIP)
+            row.loop(_EDITS_PER_BATCH, lambda i, _: store(i, compute(i)), None, unroll=_EDITS_PER_BATCH)
 
-    fold_entries(num_entries, refs, trip, None, _EDITS_PER_TRIP)
+    fold_entries(num_entries, refs, visit_batch, None, _EDITS_PER_BATCH)

@@ -13,9 +13,10 @@ from tpu_spec.core.noise import LANES
 from tpu_spec.core.results import Answer, Logprobs
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.pallas_kernels import vmem
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists
 from tpu_spec.pallas_kernels.block import ROWS
-from tpu_spec.pallas_kernels.draw import Memory, draw
+from tpu_spec.pallas_kernels.draw import draw
 from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
 from tpu_spec.sampler.backends import chunks, pallas_masks, xla
 from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
@@ -62,7 +63,7 @@ def _variant(batch: Batch, options: Options) -> Variant:
 
 def _fits_vmem(batch: Batch, options: Options) -> bool:
     dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
-    return Memory.of(dtypes, lists_of(batch), _variant(batch, options)) is not None
+    return vmem.plan(dtypes, lists_of(batch), _variant(batch, options)) is not None
 
 
 def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
