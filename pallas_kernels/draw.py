@@ -107,7 +107,8 @@ def draw(
         interpret=interpret,
         name="tpu_spec_draw",
     )(*offsets, arrays, table, in_hbm)
-    results = _unpack(*(output[:num_rows] for output in outputs), num_asked=1 + variant.is_block)
+    scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
+    results = _unpack(scalars, top_ids, top_logprobs, num_asked=1 + variant.is_block)
     return results, kept[0][:num_rows, :vocab_size] if kept else None
 
 

@@ -144,7 +144,7 @@ class Logits:
         return [self.run_of_each_row(span * RUNS_PER_SPAN + index) for index in range(RUNS_PER_SPAN)]
 
     def fold(self, step: Step[Tiles], initial: Tiles, unroll: int = 8) -> Tiles:
-        """Folds `step` over the row, in order. It takes in some padding if that makes all iterations equal."""
+        """Folds `step` over the row, in order. It takes in some padding to make all iterations equal."""
         num_runs = pl.cdiv(self.vocab_size, RUN)
         num_batches = pl.cdiv(num_runs, unroll)
         unroll = pl.cdiv(num_runs, num_batches)

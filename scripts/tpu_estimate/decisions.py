@@ -1,7 +1,7 @@
 """Ties each data-dependent branch of a lowered kernel to the way it goes on real logits.
 
-The kernels branch only through `block.any_row`, which compares a 0 or a 1 with zero, and count iterations only
-through `block.most`. Here each place that calls one of them uses a fraction of its own. That changes no
+The kernels branch only through `block.any_row`, which compares a 0 or a 1 with zero, and count iterations
+only through `block.most`. Here each place that calls one of them uses a fraction of its own. That changes no
 result, but the fraction shows in the lowered kernel, and an interpreted run records what each place decided.
 """
 
