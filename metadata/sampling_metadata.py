@@ -90,7 +90,7 @@ class TPUSupportedSamplingMetadata:
         """Packs vLLM's `InputBatch`, with the signature of vLLM's own class.
 
         Args:
-            input_batch: docs/sampling.md lists the fields that are read. None is written.
+            input_batch: docs/metadata.md lists the fields that are read. None is written.
             padded_num_reqs: the number of rows.
             xla_device: a JAX device, a torch device or its name, or None for JAX's default.
             generate_params_if_all_greedy: read temperature and filters even if the batch is all greedy.
