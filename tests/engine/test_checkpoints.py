@@ -1,13 +1,14 @@
 """What a checkpoint's files may hold: each tensor and key is honoured, harmless, or refused by name."""
 
 import json
-import random
 import shutil
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from tests.engine import fuzzing, tiny
@@ -267,31 +268,47 @@ def test_a_head_of_another_architecture_is_refused_by_name(keys, named):
         read_head(config | keys, tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_fuzzed_configs_give_a_model_or_one_line():
-    rng, outcomes = random.Random(0), set()
     windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "architectures": []}
     configs = [
         tiny.CONFIG | windows | {"model_type": "qwen2", "rope_parameters": YARN | {"truncate": False}},
         tiny.CONFIG | {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]},
         tiny.CONFIG | {"rope_scaling": LLAMA3, "attention_bias": False, "num_nextn_predict_layers": 0},
     ]
-    for _ in range(6000):
+    outcomes = set()
+
+    @fuzzing.seeded(6000)
+    @given(fuzzing.mutated(*configs))
+    def check(settings):
         with fuzzing.one_line_errors(outcomes):
-            config = LlamaConfig.from_dict(fuzzing.mutated(rng, rng.choice(configs)))
+            config = LlamaConfig.from_dict(settings)
             assert np.isfinite([*config.rope.frequencies, config.rope.amplitude, config.norm_eps]).all()
             assert all(window is None or window > 0 for window in config.windows)
             hash(config)
+
+    check()
     assert outcomes == {"result", "error"}
 
 
 @pytest.mark.slow
-def test_fuzzed_heads_and_tokenizer_files_give_a_result_or_one_line(tmp_path, target):
-    rng, outcomes = random.Random(1), set()
+def test_fuzzed_heads_give_a_head_or_one_line():
     config, tensors = tiny.eagle3_head("layers.0", eagle_config=NVIDIA, logit_scale=1, target_hidden_size=32)
-    for _ in range(800):
+    outcomes = set()
+
+    @fuzzing.seeded(800)
+    @given(fuzzing.mutated(config, tiny.in_speculators_format(config)))
+    def check(settings):
         with fuzzing.one_line_errors(outcomes):
-            read_head(fuzzing.mutated(rng, rng.choice([config, tiny.in_speculators_format(config)])), tensors)
+            read_head(settings, tensors)
+
+    check()
+    assert outcomes == {"result", "error"}
+
+
+@pytest.mark.slow
+def test_fuzzed_tokenizer_files_give_a_result_or_one_line(tmp_path, target):
     shutil.copytree(target, tmp_path, dirs_exist_ok=True)
     settings = checkpoint.read_json(target / "tokenizer_config.json") | {
         "extra_special_tokens": {"a": "b"},
@@ -303,11 +320,18 @@ def test_fuzzed_heads_and_tokenizer_files_give_a_result_or_one_line(tmp_path, ta
         "generation_config.json": {"eos_token_id": [1, 2]},
         "hf_quant_config.json": {"quantization": {"quant_algo": None}},
     }
-    for name in rng.choices([*files], k=400):
-        (tmp_path / name).write_bytes(fuzzing.mutated_bytes(rng, files[name]))
+    outcomes = set()
+
+    @fuzzing.seeded(400)
+    @given(st.sampled_from([*files]), st.data())
+    def check(damaged, data):
+        for name, content in files.items():
+            (tmp_path / name).write_text(json.dumps(content))
+        (tmp_path / damaged).write_bytes(data.draw(fuzzing.mutated_bytes(files[damaged])))
         with fuzzing.one_line_errors(outcomes):
             tokenizer = Tokenizer(checkpoint.find_folder(tmp_path, with_weights=False))
             assert all(type(token) is int for token in read_eos_token_ids(tmp_path, tokenizer))
             tokenizer.encode_chat("Hi")
-        (tmp_path / name).write_text(json.dumps(files[name]))
+
+    check()
     assert outcomes == {"result", "error"}

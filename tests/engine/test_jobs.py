@@ -1,12 +1,12 @@
 """`tpu-spec generate --input`. One compiled engine serves every job."""
 
 import json
-import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
 
 from tests.engine import fuzzing, tiny
 from tpu_spec import Engine, SamplingParams
@@ -384,7 +384,6 @@ def test_no_line_ends_a_job_whatever_it_raises(engine, job, monkeypatch):
 
 
 def test_fuzzed_lines_give_results_or_errors_that_name_a_cause(job):
-    rng = random.Random(0)
     sampling = {
         **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"], 0.5),
         **dict.fromkeys(["top_k", "seed", "min_tokens", "logprobs", "n", "prompt_logprobs"], 1),
@@ -400,7 +399,15 @@ def test_fuzzed_lines_give_results_or_errors_that_name_a_cause(job):
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "maxItems": 1}}}
     with_schema = {"prompt": "a", "response_format": schema}
     seeds = [sampling, sampling, OPENAI, batch_line(OPENAI), tool_call("{}"), with_schema, *REQUESTS]
-    data = b"\n".join(fuzzing.mutated_bytes(rng, rng.choice(seeds)) for _ in range(600))
+    lines = []
+
+    @fuzzing.seeded(600)
+    @given(fuzzing.mutated_bytes(*seeds))
+    def collect(line):  # into one job, where a bad line must not harm the others
+        lines.append(line)
+
+    collect()
+    data = b"\n".join(lines)
     results = job(data, "--max-tokens=2")
     errors = [result["error"] for result in results if result["error"]]
     assert (len(results), 200 < len(errors) < 550) == (600, True)
@@ -410,9 +417,12 @@ def test_fuzzed_lines_give_results_or_errors_that_name_a_cause(job):
 
 
 def test_a_fuzzed_results_file_is_resumed_or_refused_in_one_line(job, capsys):
-    rng, (result,), outcomes = random.Random(1), job(LINES[3]), set()
-    for _ in range(100):
-        job.output.write_bytes(fuzzing.mutated_bytes(rng, result) + b"\n")
+    (result,), outcomes = job(LINES[3]), set()
+
+    @fuzzing.seeded(100)
+    @given(fuzzing.mutated_bytes(result))
+    def check(line):
+        job.output.write_bytes(line + b"\n")
         capsys.readouterr()
         outcomes.add(
             is_refused := main(
@@ -420,6 +430,8 @@ def test_a_fuzzed_results_file_is_resumed_or_refused_in_one_line(job, capsys):
             )
         )
         assert ("out.jsonl" in capsys.readouterr().err) == is_refused
+
+    check()
     assert outcomes == {0, 1}
 
 

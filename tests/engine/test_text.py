@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.engine import tiny_tokenizers
+from tests.engine import fuzzing, tiny_tokenizers
 from tpu_spec.text import stop_strings
 from tpu_spec.text.text_stream import text_streams
 from tpu_spec.text.tokenizer import Tokenizer
@@ -119,22 +121,20 @@ def test_text_ends_before_the_first_stop_string(level, stops, min_tokens, expect
     assert "".join(pieces) == expected
 
 
-def test_stop_strings_that_overlap_are_found_in_texts_that_share_their_tables():
-    rng = random.Random(1)
-
-    def words(count, size):
-        return ["".join(rng.choices("ab", k=rng.randint(1, size))) for _ in range(count)]
-
-    for _ in range(1000):
-        stops = words(rng.randint(1, 4), 6)
-        shared = stop_strings.StopStrings(stops)
-        for text in words(2, 30):
-            search = stop_strings.StopSearch(shared)
-            for end in range(1, len(text) + 1):
-                starts = [end - len(stop) for stop in stops if text[:end].endswith(stop)]
-                assert search.feed(text[end - 1]) == min(starts, default=None)
-                held = [n for stop in stops for n in range(len(stop)) if text[:end].endswith(stop[:n])]
-                assert search.settled_length == end - max(held)
+@fuzzing.seeded(1000)
+@given(
+    stops=st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=4),
+    texts=st.tuples(*[st.text("ab", min_size=10, max_size=30)] * 2),
+)
+def test_stop_strings_that_overlap_are_found_in_texts_that_share_their_tables(stops, texts):
+    shared = stop_strings.StopStrings(stops)
+    for text in texts:
+        search = stop_strings.StopSearch(shared)
+        for end in range(1, len(text) + 1):
+            starts = [end - len(stop) for stop in stops if text[:end].endswith(stop)]
+            assert search.feed(text[end - 1]) == min(starts, default=None)
+            held = [n for stop in stops for n in range(len(stop)) if text[:end].endswith(stop[:n])]
+            assert search.settled_length == end - max(held)
 
 
 class CountingText(str):
