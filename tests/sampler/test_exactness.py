@@ -12,6 +12,8 @@ from tests import oracle
 from tests.sampler import harness
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, processed_logits, sample
 
+FAST_BACK_ENDS = pytest.mark.parametrize("implementation", ["xla", "pallas", "triton"], indirect=True)
+
 
 def draw(logits, params, implementation, *, position=0, vocab_size=None):
     meta = TPUSupportedSamplingMetadata.from_params(params, len(logits), vocab_size)
@@ -20,6 +22,7 @@ def draw(logits, params, implementation, *, position=0, vocab_size=None):
 
 
 @pytest.mark.slow
+@FAST_BACK_ENDS
 def test_real_logits_give_the_references_tokens(bulk_implementation, real_logits):
     rng, num_draws, num_equal = np.random.default_rng(0), 0, 0
     for _ in range(3):
@@ -56,9 +59,8 @@ def hard_rows(rng, vocab_size):
 @pytest.mark.parametrize(
     ("dtype", "vocab_size"), [(np.float32, 8192), (ml_dtypes.bfloat16, 50257), (np.float16, 4099)]
 )
+@FAST_BACK_ENDS
 def test_hard_rows_give_the_references_tokens(implementation, dtype, vocab_size):
-    if implementation == "reference":
-        pytest.skip("it is what the others are compared with")
     rng = np.random.default_rng(1)
     is_slow = implementation == "triton" and jax.default_backend() != "gpu"
     for _ in range(2 if is_slow else 25):
