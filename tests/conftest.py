@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -13,6 +14,8 @@ if importlib.util.find_spec("libtpu"):
 if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Two workers fill two cores, so the threads of torch and NumPy would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The older of this version's two code generators for a CPU compiles several times faster.
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
@@ -21,6 +24,9 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+
+# Tracing makes millions of objects, and at the default threshold a tenth of the time goes to collecting.
+gc.set_threshold(100_000)
 
 DATA = Path(os.environ.get("TPU_SPEC_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 # These run for longer than they compile, or are about the compiler's own output.
@@ -31,12 +37,36 @@ OPTIMISED_MODULES = {
     "test_training",
     "test_verify_distribution",
 }
+# These start first, so that no worker begins a long module while the other runs out of work.
+LONG_MODULES = [
+    "test_sharded",
+    "test_exactness",
+    "test_parallel",
+    "test_engine",
+    "test_hard_rows",
+    "test_serving",
+    "test_torch_decoder",
+    "test_training",
+    "test_verify_distribution",
+    "test_verify",
+    "test_strict_interpreter",
+    "test_docs",
+    "test_pallas_lowering",
+    "test_triton_compiles",
+    "test_fallback_counts",
+]
 
 
 def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONG_MODULES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # no collection needs to visit what the imports made
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,7 +75,8 @@ def _compile_quickly(request):
     is_optimised = jax.default_backend() != "cpu" or request.path.stem in OPTIMISED_MODULES
     jax.config.update("jax_disable_most_optimizations", not is_optimised)
     yield
-    jax.clear_caches()  # thousands of live CPU executables would exhaust the process's memory maps
+    if request.path.parent.name != "engine":  # whose executables go with their engines
+        jax.clear_caches()  # thousands of live CPU executables would exhaust the process's memory maps
 
 
 @pytest.fixture(

@@ -11,7 +11,7 @@ SOAK_MODULES = {"test_engine", "test_serving"}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _compile_quickly(request, tmp_path_factory):
+def _compile_engines_quickly(request, tmp_path_factory):
     compile_lowered = jax.stages.Lowered.compile
     options = QUICK_CODEGEN | {"xla_backend_optimization_level": int(request.path.stem in SOAK_MODULES)}
     with pytest.MonkeyPatch.context() as patch:
