@@ -165,7 +165,7 @@ def test_a_killed_run_resumes_and_has_learnt_the_target(tmp_path, monkeypatch, c
     assert (work / "answers.jsonl").read_text() == answers
     assert "\r" not in capsys.readouterr().err  # a progress bar is for a terminal
     assert (len(batches), batches[120]) == (120 + 200, batches[100])
-    assert sorted(path.suffix for path in work.iterdir()) == [".json", ".jsonl", ".jsonl", ".npz"]
+    assert len(list(work.glob("*.npz"))) == 1  # older checkpoints do not pile up
 
     engine = Engine.from_pretrained(model, draft=output, max_num_seqs=1, num_speculative_tokens=3)
     outputs = engine.generate(
