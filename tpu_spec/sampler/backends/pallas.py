@@ -18,10 +18,10 @@ from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists
 from tpu_spec.pallas_kernels.block import ROWS
 from tpu_spec.pallas_kernels.draw import draw
 from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
-from tpu_spec.sampler.backends import chunks, pallas_masks, xla
+from tpu_spec.sampler.backends import chunks, masks, xla
 from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
-from tpu_spec.sampler.backends.interface import Backend
-from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces
+from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
+from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces, mask_words
 from tpu_spec.sampler.backends.xla import whole_rows
 from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_pass
 
@@ -79,10 +79,17 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax
     if batch.is_ragged or num_positions <= num_drafts:
         lists = _lists_of_rows(lists, batch, jnp.any(adjustments.are_on()))
 
-    def run_kernel(bans_stops: jax.Array) -> tuple[Results, jax.Array | None]:
-        is_masked = pallas_masks.is_masked(batch, bans_stops)
-        banned = pallas_masks.banned_bits(
-            batch, bans_stops, options.vocab_size, is_needed=is_masked.any(), num_positions=num_positions
+    bans, num_words = (
+        masks.Masks(batch.meta, batch.grammar_bitmask, batch, num_positions),
+        mask_words(options),
+    )
+
+    def run_kernel(has_soft_bans: jax.Array) -> tuple[Results, jax.Array | None]:
+        is_masked = bans.has_hard_bans | has_soft_bans
+        banned = lax.cond(
+            is_masked.any(),
+            lambda: bans.with_soft_bans(bans.hard_bans(num_words), has_soft_bans),
+            lambda: lax.empty(bans.shape(num_words), jnp.int32),
         )
         work = Work(
             params=rows.params,
@@ -98,7 +105,7 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax
         arrays = piece.logits, work, lists, banned, piece.draft_logits, piece.first_request
         return draw(*arrays, variant=variant, interpret=interpret)
 
-    results, kept_logits = _until_a_token_is_left(run_kernel, settings.min_tokens_left > rows.offset)
+    results, kept_logits = _until_a_token_is_left(run_kernel, bans.has_soft_bans)
     token_ids, logprobs = results.token_ids, results.logprobs
     sampled, rank = logprobs.sampled[0], logprobs.rank[0]
     if variant.is_block:
@@ -111,16 +118,16 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax
     return Drawn(token_ids, fitted, is_fallback.astype(jnp.int32)), kept_logits
 
 
-def _until_a_token_is_left(run_kernel: Any, bans_stops: jax.Array) -> Any:  # bool[R]
-    """`min_tokens` gives way where it would leave no token, which only the kernel can find out."""
+def _until_a_token_is_left(run_kernel: Any, has_soft_bans: jax.Array) -> Any:  # bool[R]
+    """Soft bans give way where they would leave no token, which only the kernel can find out."""
 
     def attempt(state: tuple[Any, jax.Array, Any]) -> tuple[Any, jax.Array, Any]:
         outputs = run_kernel(state[1])
         gives_way = state[1] & (outputs[0].token_ids == -Status.NO_TOKEN_LEFT)
         return gives_way.any(), state[1] & ~gives_way, outputs
 
-    nothing = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(run_kernel, bans_stops))
-    return lax.while_loop(lambda state: state[0], attempt, (True, bans_stops, nothing))[2]
+    nothing = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(run_kernel, has_soft_bans))
+    return lax.while_loop(lambda state: state[0], attempt, (True, has_soft_bans, nothing))[2]
 
 
 def _lists_of_rows(lists: Lists, batch: Batch, is_needed: jax.Array) -> Lists:
@@ -145,11 +152,7 @@ def _fit(logprobs: Logprobs, meta: TPUSupportedSamplingMetadata) -> Logprobs:
 def _backend(*, interpret: bool) -> Backend:
     return Backend(
         name="pallas",
-        parameters=frozenset(
-            {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
-            | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
-            | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
-        ),
+        parameters=BASE_PARAMETERS | masks.PARAMETERS,
         run=functools.partial(_run, interpret=interpret),
         draw_rows=lambda batch, options: _draw(batch, options, interpret)[0],
     )

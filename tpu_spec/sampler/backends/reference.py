@@ -19,7 +19,7 @@ from tpu_spec.metadata import layout
 from tpu_spec.metadata.draw_params import TOP_P_ROUNDING, Status
 from tpu_spec.metadata.layout import Settings, Tables
 from tpu_spec.metadata.sampling_metadata import packed_of, tables_of
-from tpu_spec.sampler.backends.interface import Backend
+from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
 
 Key = tuple[np.ndarray, np.ndarray]
 
@@ -179,11 +179,7 @@ def _run(call: Call, options: Options) -> Answer:
 
 BACKEND = Backend(
     name="reference",
-    parameters=frozenset(
-        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
-        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
-        | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
-    ),
+    parameters=BASE_PARAMETERS | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"},
     run=_run,
 )
 

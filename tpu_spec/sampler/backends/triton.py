@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tpu_spec.core.call import Call, Options
 from tpu_spec.core.results import Answer, Logprobs, SampleOutput, VerifyOutput
-from tpu_spec.sampler.backends.interface import Backend
+from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
 
 
 def why_unavailable() -> str | None:
@@ -41,10 +41,6 @@ def _run(call: Call, options: Options) -> Answer:
 
 BACKEND = Backend(
     name="triton",
-    parameters=frozenset(
-        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
-        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
-        | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
-    ),
+    parameters=BASE_PARAMETERS | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"},
     run=_run,
 )

@@ -10,9 +10,9 @@ from jax import lax
 from tpu_spec.core.call import Call, Options
 from tpu_spec.core.results import Answer
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampler.backends import chunks
+from tpu_spec.sampler.backends import chunks, masks
 from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
-from tpu_spec.sampler.backends.interface import Backend
+from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
 from tpu_spec.sampler.backends.xla import adjust, whole_rows
 from tpu_spec.sampler.backends.xla.draw import draw
 
@@ -50,8 +50,7 @@ def draw_rows(batch: Batch, options: Options) -> Drawn:
     if batch.draft_logits is not None:
         return with_every_rule()
     # A batch with nothing but temperature and filters is drawn from in its own dtype.
-    settings = settings_of(batch.meta)
-    needs_more = adjust.needs_adjusting(settings, batch.grammar_bitmask) | jnp.any(settings.num_logprobs >= 0)
+    needs_more = adjust.needs_adjusting(batch) | jnp.any(settings_of(batch.meta).num_logprobs >= 0)
     # On CUDA a condition makes the host wait for the device. A draw launched before it is not held up.
     early = lax.platform_dependent(cuda=with_filters_only, default=lambda: nothing)
     return lax.cond(
@@ -61,13 +60,4 @@ def draw_rows(batch: Batch, options: Options) -> Drawn:
     )
 
 
-BACKEND = Backend(
-    name="xla",
-    parameters=frozenset(
-        {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "logit_bias", "allowed_token_ids"}
-        | {"repetition_penalty", "frequency_penalty", "presence_penalty", "bad_words_token_ids"}
-        | {"min_tokens", "max_tokens", "stop_token_ids", "ignore_eos"}
-    ),
-    run=_run,
-    draw_rows=draw_rows,
-)
+BACKEND = Backend(name="xla", parameters=BASE_PARAMETERS | masks.PARAMETERS, run=_run, draw_rows=draw_rows)

@@ -63,7 +63,7 @@ def _tested_tokens(
 def draw_drafts(batch: Batch, options: Options) -> Answer:
     """A drafter has no grammar and no logprobs."""
     logits = lax.cond(
-        adjust.needs_adjusting(settings_of(batch.meta), None),
+        adjust.needs_adjusting(batch),
         lambda x: adjust.adjust_logits(x, batch.meta, None),
         lambda x: x,
         batch.logits.astype(jnp.float32),
