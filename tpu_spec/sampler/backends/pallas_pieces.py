@@ -86,7 +86,9 @@ def map_pieces(launch: Callable[[Piece], Any], batch: Batch, options: Options, i
         return Piece(part, by_position(logits), jax.tree.map(by_position, batch.draft_logits), first)
 
     if is_whole:
-        return launch(piece(None, batch, num_units))
+        # `part` lines flat grammar masks up with the rows, as `piece` does the logits.
+        whole = batch.part(0, num_units, of_requests=True) if is_scattered else batch
+        return launch(piece(None, whole, num_units))
     # The last piece may overlap the one before it.
     firsts = np.minimum(np.arange(0, num_units, size), num_units - size).astype(np.int32)
     rows_before_last = (len(firsts) - 1) * size * num_positions
