@@ -1,4 +1,4 @@
-"""Every Python block in the docs runs."""
+"""Every Python block in the docs runs, and every relative link leads somewhere."""
 
 import json
 import re
@@ -83,3 +83,21 @@ def test_no_block_escapes_by_its_label(page):
     assert {block[3] for block in FENCE.finditer(text)} <= {"python", *OTHER_LANGUAGES}
     assert "```" not in FENCE.sub("", text)
     assert all('"cuda"' in block for block in python_blocks(page, needs_cuda=True))
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_relative_links_and_their_anchors_resolve(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    prose = re.sub(r"`[^`]*`", "code", FENCE.sub("", page.read_text()))
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose)
+    assert [link for link in links if not resolves(link)] == []
