@@ -99,6 +99,7 @@ def num_tiles(num_entries: jax.Array) -> jax.Array:  # i32, one per row -> i32[]
 
 
 def fold_entries(
+    vocab_size: int,
     num_entries: jax.Array,
     refs: tuple[Any, Any],  # the ids and their values, [8, N] each
     step: Callable[[Callable[[Any], tuple[jax.Array, jax.Array]], Tiles], Tiles],
@@ -107,14 +108,14 @@ def fold_entries(
 ) -> Tiles:
     """Folds `step(read, carry)` over each row's list. `read(i)` gives the id and value of a batch's entry i.
 
-    Past a row's last entry the id is -1.
+    Past a row's last entry, and for a draft outside the vocabulary, the id is -1.
     """
 
     def visit_batch(index: jax.Array, carry: Tiles) -> Tiles:
         first = index * batch_size
         tile = lax.div(first, LANES)
         ids, values = (ref[:, columns_of(tile, LANES)] for ref in refs)
-        ids = jnp.where(tile * LANES + block.lanes() < num_entries, ids, -1)
+        ids = jnp.where((tile * LANES + block.lanes() < num_entries) & (ids < vocab_size), ids, -1)
 
         def read(offset: Any) -> tuple[jax.Array, jax.Array]:
             lane = jnp.full(block.TILE, first + offset)

@@ -52,14 +52,14 @@ def _fold_each(
     def visit_batch(read: Callable[[Any], tuple[jax.Array, jax.Array]], carry: Tiles) -> Tiles:
         return row.loop(batch_size, lambda i, carry: step(*read(i), carry), carry, batch_size)
 
-    return fold_entries(num_entries, refs, visit_batch, initial, batch_size)
+    return fold_entries(row.vocab_size, num_entries, refs, visit_batch, initial, batch_size)
 
 
 def _add_bias(row: Logits, listed: Shortlist, num_biases: jax.Array, lists: Lists) -> Shortlist:
     def add(token_id: jax.Array, bias: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         logits, lifted, lifted_ids, num_lifted = state
         tile = row.tile_with(token_id)
-        is_token = (block.lanes() == token_id & (LANES - 1)) & (token_id >= 0) & (token_id < row.vocab_size)
+        is_token = (block.lanes() == token_id & (LANES - 1)) & (token_id >= 0)
         is_lifted = is_token & (tile <= listed.bound) & (tile + bias > listed.bound)
         return (
             jnp.where(listed.ids == token_id, logits + bias, logits),

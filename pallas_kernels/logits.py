@@ -169,9 +169,6 @@ class Logits:
         is_asked = block.tile_indices(RUN_TILES) == tile_of(ids) & (RUN_TILES - 1)
         return jnp.max(jnp.where(is_asked, self.gather_runs(run_of(ids)), -jnp.inf), axis=0)
 
-    def tile_start(self, token_id: jax.Array) -> jax.Array:
-        return jnp.clip(token_id, 0, self.vocab_size - 1) & -LANES
-
     def columns_of_each_row(self, starts: list[jax.Array], size: int) -> jax.Array:  # f32[8, size]
         rows = lax.broadcasted_iota(jnp.int32, (ROWS, size), 0)
         merged, *others = (
@@ -183,7 +180,8 @@ class Logits:
 
     def tile_with(self, token_id: jax.Array) -> jax.Array:  # i32, one per row -> f32[8, 128]
         """Returns, for each row, the tile that holds its token."""
-        return self.columns_of_each_row(block.scalars(self.tile_start(token_id)), LANES)
+        starts = jnp.clip(token_id, 0, self.vocab_size - 1) & -LANES
+        return self.columns_of_each_row(block.scalars(starts), LANES)
 
     def count_from(self, logit: jax.Array) -> jax.Array:
         """Returns how many of each row's logits are at least `logit`."""

@@ -72,11 +72,8 @@ def _edit(
     def visit_batch(read: Callable[[Any], tuple[jax.Array, jax.Array]], _: None) -> None:
         def compute(index: Any) -> tuple[list[jax.Array], jax.Array, jax.Array]:
             token_id, value = read(index)
-            start = row.tile_start(token_id)
-            starts, is_token = (
-                block.scalars(start),
-                (start + block.lanes() == token_id) & (token_id < row.vocab_size),
-            )
+            start = jnp.maximum(token_id, 0) & -LANES
+            starts, is_token = block.scalars(start), start + block.lanes() == token_id
             return starts, is_token, change(original.columns_of_each_row(starts, LANES), value)
 
         def store(_: Any, edit: tuple[list[jax.Array], jax.Array, jax.Array]) -> None:
@@ -89,4 +86,4 @@ def _edit(
         else:
             row.loop(_EDITS_PER_BATCH, lambda i, _: store(i, compute(i)), None, unroll=_EDITS_PER_BATCH)
 
-    fold_entries(num_entries, refs, visit_batch, None, _EDITS_PER_BATCH)
+    fold_entries(row.vocab_size, num_entries, refs, visit_batch, None, _EDITS_PER_BATCH)
