@@ -38,7 +38,7 @@ def draw(
     num_positions, num_rows, vocab_size = len(logits), len(work.is_wanted), variant.vocab_size
     num_requests = num_rows // num_positions
     given = [array for array in (logits, draft_logits) if array is not None]
-    memory = vmem.plan([array.dtype for array in given], lists, variant)
+    memory = vmem.plan([array.dtype for array in given], lists, variant, is_interpreted=bool(interpret))
     if memory is None:
         raise ValueError(f"Eight rows of {vocab_size} logits do not fit this chip's VMEM.")
     # XLA tiles an array of fewer rows differently.

@@ -21,7 +21,7 @@ class Plan(NamedTuple):
     num_bytes: int
 
 
-def plan(dtypes: list[Any], lists: Lists, variant: Variant) -> Plan | None:
+def plan(dtypes: list[Any], lists: Lists, variant: Variant, *, is_interpreted: bool) -> Plan | None:
     """Takes the dtypes of the logits and the draft logits. Returns None if the chip has too little."""
     copies = [pltpu.VMEM((ROWS, variant.width), jnp.float32) for _ in dtypes]
     padded_lists = jax.eval_shape(lambda x: x.in_whole_tiles(variant.width), lists)
@@ -31,7 +31,7 @@ def plan(dtypes: list[Any], lists: Lists, variant: Variant) -> Plan | None:
     bytes_per_token = sum(readable(dtype).itemsize for dtype in dtypes) + 4 * variant.keeps_logits
     for num_buffers in (2, 1):
         num_bytes = fixed_bytes + num_buffers * ROWS * variant.width * bytes_per_token
-        if num_bytes <= _chips_bytes():
+        if num_bytes <= _chips_bytes(is_interpreted):
             return Plan(scratch, num_buffers, num_bytes)
     return None
 
@@ -40,8 +40,8 @@ def readable(dtype: Any) -> Any:
     return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)  # a TPU has no float16 vectors
 
 
-def _chips_bytes() -> int:
+def _chips_bytes(is_interpreted: bool) -> float:
     try:
         return pltpu.get_tpu_info().vmem_capacity_bytes
-    except ValueError:  # traced on another device, for a TPU that it does not name
-        return _SMALLEST_VMEM_BYTES
+    except ValueError:  # traced on another device, for the interpreter or a TPU that it does not name
+        return math.inf if is_interpreted else _SMALLEST_VMEM_BYTES

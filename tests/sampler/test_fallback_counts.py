@@ -44,7 +44,7 @@ def test_each_request_has_its_own_count(implementation, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sample", "draft"])
 def test_rows_too_large_for_vmem_are_drawn_by_xla(monkeypatch, kind):
-    monkeypatch.setattr(vmem, "_SMALLEST_VMEM_BYTES", 1 << 10)
+    monkeypatch.setattr(vmem, "_chips_bytes", lambda _: 1 << 10)
     function, call = hard_rows.random_call(0, kind, 8, 300)
     hard_rows.assert_same(
         function(**call, implementation="pallas"), function(**call, implementation="reference")

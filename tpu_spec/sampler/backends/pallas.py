@@ -28,14 +28,14 @@ from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_p
 
 def _run(call: Call, options: Options, *, interpret: bool) -> Answer:
     batch = Batch.of(call, options)
-    if options.keeps_logits and not _fits_vmem(batch, options):
+    if options.keeps_logits and not _fits_vmem(batch, options, interpret):
         return whole_rows.draw_drafts(batch, options)._replace(num_fallbacks=jnp.ones(len(batch), jnp.int32))
     drawn, kept_logits = _draw(batch, options, interpret)
     return answer_of(drawn, call)._replace(kept_logits=kept_logits)
 
 
 def _draw(batch: Batch, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
-    if not _fits_vmem(batch, options):
+    if not _fits_vmem(batch, options, interpret):
         return xla.draw_rows(batch, options)._replace(
             is_fallback=batch.rows.is_wanted.astype(jnp.int32)
         ), None
@@ -61,9 +61,9 @@ def _variant(batch: Batch, options: Options) -> Variant:
     )
 
 
-def _fits_vmem(batch: Batch, options: Options) -> bool:
+def _fits_vmem(batch: Batch, options: Options, interpret: bool) -> bool:
     dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
-    return vmem.plan(dtypes, lists_of(batch), _variant(batch, options)) is not None
+    return vmem.plan(dtypes, lists_of(batch), _variant(batch, options), is_interpreted=interpret) is not None
 
 
 def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
