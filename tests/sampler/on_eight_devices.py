@@ -165,6 +165,7 @@ def slow_variant(*values):
     [
         ((1, 8), 11, "sample", "processed", "xla"),
         ((2, 4), 6, "flat coupled", "raw", "xla"),
+        ((2, 4), 5, "flat rejection", "raw", "reference"),
         slow_variant((2, 4), 6, "block", "processed", "xla"),
         *(
             slow_variant(shape, 6, kind, mode, "pallas")
