@@ -40,6 +40,7 @@ OPTIMISED_MODULES = {
 # These start first, so that no worker begins a long module while the other runs out of work.
 LONG_MODULES = [
     "test_sharded",
+    "test_docs",
     "test_exactness",
     "test_parallel",
     "test_engine",
@@ -50,7 +51,6 @@ LONG_MODULES = [
     "test_verify_distribution",
     "test_verify",
     "test_strict_interpreter",
-    "test_docs",
     "test_pallas_lowering",
     "test_triton_compiles",
     "test_fallback_counts",

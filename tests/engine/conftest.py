@@ -1,23 +1,27 @@
-import jax
+import contextlib
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from tests.engine import tiny
-from tests.engine.processes import QUICK_CODEGEN
+from tests.engine.codegen import optimisation_level
 
-# These serve hundreds of requests, so they run for longer than they compile.
-SOAK_MODULES = {"test_engine", "test_serving"}
+# These run for longer than they compile.
+SOAK_MODULES = {"test_rollouts", "test_serving"}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _compile_engines_quickly(request, tmp_path_factory):
-    compile_lowered = jax.stages.Lowered.compile
-    options = QUICK_CODEGEN | {"xla_backend_optimization_level": int(request.path.stem in SOAK_MODULES)}
+def _compile_engines_quickly(request):
+    level = optimisation_level(int(request.path.stem in SOAK_MODULES))
+    with contextlib.nullcontext() if request.node.get_closest_marker("hub") else level:
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_cache_for_the_command_line(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # the command line's
-        if jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub"):
-            patch.setattr(jax.stages.Lowered, "compile", lambda self: compile_lowered(self, options))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

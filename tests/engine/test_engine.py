@@ -13,6 +13,7 @@ from scipy import stats
 
 from tests import oracle
 from tests.engine import tiny
+from tests.engine.codegen import optimisation_level
 from tests.sampler.harness import random_request
 from tpu_spec import Capacities, Engine, SamplingParams
 from tpu_spec.compilation.compile_counter import record_compiles
@@ -46,7 +47,10 @@ def plain(target):
 
 @pytest.fixture
 def speculating(target, drafter):
-    return engine_for(target, drafter, max_num_seqs=3)
+    engine = engine_for(target, drafter, max_num_seqs=3)
+    with optimisation_level(1):  # it serves hundreds of requests
+        engine.precompile()
+    return engine
 
 
 def mixed_requests(count, seed):
@@ -92,6 +96,7 @@ def steps_saved(outputs):
     return sum(len(output.token_ids) - output.num_target_steps for output in outputs)
 
 
+@pytest.mark.usefixtures("speculating")  # the first case
 @pytest.mark.parametrize(
     ("draft", "options"),
     [
@@ -119,7 +124,6 @@ def test_seeded_requests_do_not_depend_on_speculation_or_on_their_batch(
 
 def test_200_mixed_requests_cause_no_compile_and_no_implicit_transfer(speculating):
     prompts, params = mixed_requests(200, seed=1)
-    speculating.precompile()
     with record_compiles() as compiles, jax.transfer_guard("disallow"):
         outputs = speculating.generate(prompts, params)
     assert compiles == []
