@@ -1,4 +1,4 @@
-"""Picks how a call on torch tensors runs, by the type of their device.
+"""Recognises tensors, and picks how a call runs by their device. Importing it loads neither torch nor JAX.
 
 Each module below has `call(function, arguments)`, which gives what `function(**arguments)` gives for JAX
 arrays, as tensors. On CUDA `function` is `sample`, `verify`, `processed_logits`, `gather_drafts` or

@@ -9,11 +9,11 @@ from tpu_spec.triton_kernels.row import Row, load_tokens
 
 # A slot's program has this many threads. A tensor with that many rows gives each thread its own.
 THREADS = tl.constexpr(256)
-# How many groups one trip of a loop looks at, and how many it gathers.
+# How many groups one iteration of a loop looks at, and how many it gathers.
 SCAN_WIDTH = tl.constexpr(4 * THREADS.value)
 GATHER_WIDTH = tl.constexpr(64)
-# Unrolled, so that the loads overlap. Five cover a vocabulary of 163,840.
-TRIPS_AT_ONCE = tl.constexpr(5)
+# Iterations of a scan that are unrolled, so that their loads overlap. Five cover a vocabulary of 163,840.
+SCAN_UNROLL = tl.constexpr(5)
 MEMBERS_PER_THREAD = tl.constexpr(GROUP_SIZE.value * GATHER_WIDTH.value // THREADS.value)
 
 
@@ -51,7 +51,7 @@ def list_groups(row: Row, per_group: tl.tensor, low: tl.tensor, high: tl.tensor)
     below = tl.full([THREADS, 4], MINUS_INF, tl.float32)
     while start < row.num_groups:
         marks, counts = tl.zeros([THREADS, 4], tl.int32), tl.zeros([THREADS, 4], tl.int32)
-        for part in tl.static_range(TRIPS_AT_ONCE):
+        for part in tl.static_range(SCAN_UNROLL):
             values = scan(row, per_group, start + part * SCAN_WIDTH)
             is_chosen = ((values >= low) & (values <= high)).to(tl.int32)
             marks |= is_chosen << (4 * part)
@@ -66,7 +66,7 @@ def list_groups(row: Row, per_group: tl.tensor, low: tl.tensor, high: tl.tensor)
             numbers = start + (bit >> 2) * SCAN_WIDTH + tl.arange(0, THREADS) * 4 + (bit & 3)
             tl.store(row.scratch.groups + places, lowest_id(numbers), bits != 0)
             bits, places, most = rest, places + 1, most - 1
-        start += TRIPS_AT_ONCE * SCAN_WIDTH
+        start += SCAN_UNROLL * SCAN_WIDTH
     tl.debug_barrier()
     return length, tl.max(tl.max(below, axis=1))
 

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.groups import SCAN_WIDTH, THREADS, TRIPS_AT_ONCE, lowest_id, scan, scanned
+from tpu_spec.triton_kernels.groups import SCAN_UNROLL, SCAN_WIDTH, THREADS, lowest_id, scan, scanned
 from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
 from tpu_spec.triton_kernels.ranking import (
     LOG2_E,
@@ -62,13 +62,13 @@ def _measure_row(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
 @triton.jit
 def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.tuple:
     """Adds span to span as floats, which is one fixed order, and only then turns to fixed point."""
-    spans_per_trip: tl.constexpr = 2 if ADJUSTED else 4  # so that their loads overlap
+    spans_per_iteration: tl.constexpr = 2 if ADJUSTED else 4  # so that their loads overlap
     cut_span = tl.minimum(cut.id, row.vocab_size) // SPAN * SPAN
     end = tl.where(cut.logit >= rule.best, cut_span, row.vocab_size)
     counts, masses = tl.zeros([GROUP_SIZE, LANES], tl.float32), tl.zeros([GROUP_SIZE, LANES], tl.float32)
     start = tl.zeros([], tl.int32)
     while start < end:
-        for span in tl.static_range(spans_per_trip):
+        for span in tl.static_range(spans_per_iteration):
             logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
             # Ties count in the spans before the cut's own, and there no id need be compared.
             skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
@@ -78,7 +78,7 @@ def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.t
             )
             counts += is_before
             masses += is_before * fast_exp(scores)
-        start += spans_per_trip * SPAN
+        start += spans_per_iteration * SPAN
     is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
         ids_of_run(cut_span, GROUP_SIZE) < cut.id
     )
@@ -100,7 +100,7 @@ def mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor:
-    spans_per_trip: tl.constexpr = 2 if ADJUSTED else 8
+    spans_per_iteration: tl.constexpr = 2 if ADJUSTED else 8
     cut_span = cut.id // SPAN * SPAN
     is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
         ids_of_run(cut_span, GROUP_SIZE) >= cut.id
@@ -108,13 +108,13 @@ def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.c
     masses = tl.where(is_tie, masses_of(cut.logit, rule), 0.0)
     mass, start = tl.zeros([], tl.float32), tl.zeros([], tl.int32)
     while (start < row.vocab_size) & (mass <= enough):
-        for span in tl.static_range(spans_per_trip):
+        for span in tl.static_range(spans_per_iteration):
             logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
             skipped = tl.where(start + span * SPAN > cut_span, MINUS_INF, cut.logit)
             own = tl.exp2((logits - rule.best) * (rule.scale * LOG2_E))
             masses = tl.where((logits <= cut.logit) & (logits != skipped), masses + own, masses)
         mass = tl.sum(masses)
-        start += spans_per_trip * SPAN
+        start += spans_per_iteration * SPAN
     return mass
 
 
@@ -129,14 +129,14 @@ def bound_top_mass(row: Row, least: tl.tensor, rule: Rule) -> tl.tuple:
     low, high = tl.zeros([THREADS, 4], tl.float32), tl.zeros([THREADS, 4], tl.float32)
     start = tl.zeros([], tl.int32)
     while start < row.num_groups:
-        for part in tl.static_range(TRIPS_AT_ONCE):
+        for part in tl.static_range(SCAN_UNROLL):
             maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
             shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
             masses = masses_of(maxima, rule)
             counts += (maxima > above).to(tl.int32)
             low += tl.where(maxima > above, masses, 0.0)
             high += tl.where(maxima >= tl.maximum(least, LOWEST), masses * shares, 0.0)
-        start += TRIPS_AT_ONCE * SCAN_WIDTH
+        start += SCAN_UNROLL * SCAN_WIDTH
     low_mass = tl.where(tl.sum(counts) <= rule.top_k, tl.sum(low), 0.0)
     return low_mass * (1 - MASS_SLACK), tl.sum(high) * (1 + MASS_SLACK)
 
@@ -147,14 +147,14 @@ def bound_mass_before(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
     least, most = tl.zeros([THREADS, 4], tl.float32), tl.zeros([THREADS, 4], tl.float32)
     start = tl.zeros([], tl.int32)
     while start < row.num_groups:
-        for part in tl.static_range(TRIPS_AT_ONCE):
+        for part in tl.static_range(SCAN_UNROLL):
             maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
             shares = scan(row, row.summary.masses, start + part * SCAN_WIDTH)
             masses = masses_of(maxima, rule)
             least += tl.where(maxima > cut.logit, masses, 0.0)
             may_reach = ranked_before(maxima, lowest_id(scanned(start + part * SCAN_WIDTH)) - 1, cut)
             most += tl.where(may_reach, masses * shares, 0.0)
-        start += TRIPS_AT_ONCE * SCAN_WIDTH
+        start += SCAN_UNROLL * SCAN_WIDTH
     return tl.sum(least) * (1 - MASS_SLACK), tl.sum(most) * (1 + MASS_SLACK) - masses_of(cut.logit, rule)
 
 
@@ -184,7 +184,7 @@ def find_edge(
 ) -> tl.tuple:
     """Returns the logit and id of the `Cut` that ends the kept set, and the mass before it."""
     logit = last_logit(row, num_listed, least, total_mass, rule)
-    # Bisects for the first id that is outside, among the ties. The last trip measures there.
+    # Bisects for the first id that is outside, among the ties. The last iteration measures there.
     low, high = tl.zeros([], tl.int32), tl.where(logit > MINUS_INF, row.vocab_size, 0)
     mass, is_open = total_mass, logit > MINUS_INF
     while is_open:

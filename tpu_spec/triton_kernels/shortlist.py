@@ -6,9 +6,9 @@ import triton.language as tl
 from tpu_spec.triton_kernels.groups import (
     GATHER_WIDTH,
     MEMBERS_PER_THREAD,
+    SCAN_UNROLL,
     SCAN_WIDTH,
     THREADS,
-    TRIPS_AT_ONCE,
     first_members,
     gather,
     list_groups,
@@ -45,9 +45,9 @@ def logit_below_top(row: Row, k: tl.tensor, best: tl.tensor) -> tl.tensor:
     if k <= SMALL_K:
         columns, start = tl.full([THREADS, 4], MINUS_INF, tl.float32), tl.zeros([], tl.int32)
         while start < row.num_groups:
-            for part in tl.static_range(TRIPS_AT_ONCE):
+            for part in tl.static_range(SCAN_UNROLL):
                 columns = tl.maximum(columns, scan(row, row.summary.maxima, start + part * SCAN_WIDTH))
-            start += TRIPS_AT_ONCE * SCAN_WIDTH
+            start += SCAN_UNROLL * SCAN_WIDTH
         least = kth_largest(tl.max(columns, axis=1), k, best)
     else:
         least = logit_reaching(row, k.to(tl.float32), None)
@@ -65,11 +65,11 @@ def logit_reaching(row: Row, limit: tl.tensor, rule: Rule) -> tl.tensor:
         trial = rank + (1 << (31 - step))
         weights, start = tl.zeros([THREADS, 4], tl.float32), tl.zeros([], tl.int32)
         while start < row.num_groups:
-            for part in tl.static_range(TRIPS_AT_ONCE):
+            for part in tl.static_range(SCAN_UNROLL):
                 maxima = scan(row, row.summary.maxima, start + part * SCAN_WIDTH)
                 weight = 1.0 if rule is None else masses_of(maxima, rule)
                 weights += tl.where(maxima >= float_of_rank(trial, 16), weight, 0.0)
-            start += TRIPS_AT_ONCE * SCAN_WIDTH
+            start += SCAN_UNROLL * SCAN_WIDTH
         rank = tl.where(tl.sum(weights) >= limit, trial, rank)
         step += 1
     return float_of_rank(rank, 16)
