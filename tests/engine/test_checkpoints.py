@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 from tests.engine import fuzzing, tiny
 from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.weights import WeightReader, read_llama
 from tpu_spec.proposers.eagle.checkpoint import read_eagle
+from tpu_spec.proposers.loading import with_overrides
 from tpu_spec.proposers.vocabulary import HeadTarget
 from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.text.tokenizer import Tokenizer, read_eos_token_ids

@@ -1,4 +1,4 @@
-"""Times them beside one read of the logits, a sorting sampler and the installed peers."""
+"""Times sample and verify beside one read of the logits, a sorting sampler and the installed peers."""
 
 import argparse
 import os

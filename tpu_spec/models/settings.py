@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 REQUIRED: Any = object()
 MAX_SIZE = 2**31 - 1
 _MAX_NUMBER = 1e30  # well inside float32
-_NESTED = ("eagle_config", "dflash_config", "transformer_layer_config")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,26 +81,6 @@ def is_integer(value: Any) -> bool:
 
 def is_list_of_objects(value: Any) -> bool:
     return _list_of(lambda x: isinstance(x, dict))(value)
-
-
-def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Returns a draft's config with the caller's `draft_config` in it.
-
-    An object such as `eagle_config` is merged into the config's own. Any other key also replaces its
-    namesakes inside those objects.
-    """
-    merged = dict(config)
-    for name, value in (overrides or {}).items():
-        holders = [key for key in _NESTED if isinstance(merged.get(key), Mapping) and name in merged[key]]
-        if name in _NESTED and value and all(isinstance(x, Mapping) for x in (value, merged.get(name))):
-            value = {**merged[name], **value}
-        # At the top level the layer ids count otherwise than nested ones, and already take precedence.
-        if name == "eagle_aux_hidden_state_layer_ids":
-            holders = []
-        merged |= {key: {**merged[key], name: value} for key in holders}
-        if name in merged or not holders:
-            merged[name] = value
-    return merged
 
 
 def _is_number(value: Any) -> bool:

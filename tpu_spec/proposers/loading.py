@@ -13,7 +13,7 @@ from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.layers import Linear
 from tpu_spec.models.llama import build_llama
-from tpu_spec.models.settings import Settings, with_overrides
+from tpu_spec.models.settings import Settings
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import WeightReader, read_llama, resolve_dtype
 from tpu_spec.proposers.adapters import target_weights
@@ -33,6 +33,7 @@ from tpu_spec.text.tokenizer import Tokenizer, find_tokenizer
 Draft = Name | Proposer | Sequence[Name | Proposer] | None
 
 _SUFFIX_SETTINGS = tuple(field.name for field in dataclasses.fields(SuffixProposer))
+_NESTED = ("eagle_config", "dflash_config", "transformer_layer_config")
 _SPECULATORS_TYPES = ("eagle3", "dflash", "dspark")
 
 
@@ -151,6 +152,26 @@ def split_draft(draft: Any) -> tuple[Any, Any]:
             f"{draft=} must be a name, a folder or a Proposer, or a list of 'suffix' and one of those."
         )
     return next(iter(lookups), None), next(iter(others), None)
+
+
+def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns a draft's config with the caller's `draft_config` in it.
+
+    An object such as `eagle_config` is merged into the config's own. Any other key also replaces its
+    namesakes inside those objects.
+    """
+    merged = dict(config)
+    for name, value in (overrides or {}).items():
+        holders = [key for key in _NESTED if isinstance(merged.get(key), Mapping) and name in merged[key]]
+        if name in _NESTED and value and all(isinstance(x, Mapping) for x in (value, merged.get(name))):
+            value = {**merged[name], **value}
+        # At the top level the layer ids count otherwise than nested ones, and already take precedence.
+        if name == "eagle_aux_hidden_state_layer_ids":
+            holders = []
+        merged |= {key: {**merged[key], name: value} for key in holders}
+        if name in merged or not holders:
+            merged[name] = value
+    return merged
 
 
 def _open_checkpoint(

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
+from jax.sharding import Mesh
 
 from tpu_spec.models.checkpoint import Name
+from tpu_spec.models.layers import attention_for
 from tpu_spec.proposers.interface import Proposer
 
 
@@ -17,8 +19,13 @@ class Speculator(Proposer):
     reads_hidden_states = supports_prefix_caching = True
     _other_kind: ClassVar[str]  # what `from_pretrained` says of a checkpoint that is not for this class
     method: str
-    _attention: Any
-    _config: Any
+
+    def __init__(
+        self, config: Any, weights: Any, *, platform: str, mesh: Mesh | None = None, **attention: Any
+    ) -> None:
+        self.params, self.aux_layers, self.target_copies = weights, config.aux_layers, config.target_copies
+        self._config, self._mesh = config, mesh
+        self._attention = attention_for(config.block, weights.fc.weight.dtype, platform, mesh, **attention)
 
     @classmethod
     def from_pretrained(

@@ -12,12 +12,11 @@ from jax.sharding import Mesh
 from tpu_spec.models import checkpoint
 from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.settings import with_overrides
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama, resolve_dtype
 from tpu_spec.proposers.eagle.checkpoint import mtp_prefix, read_mtp
 from tpu_spec.proposers.interface import Proposer
-from tpu_spec.proposers.loading import Draft, plan_proposer, split_draft
+from tpu_spec.proposers.loading import Draft, plan_proposer, split_draft, with_overrides
 from tpu_spec.proposers.vocabulary import HeadTarget
 from tpu_spec.runtime.loading import read_config
 from tpu_spec.runtime.programs import Programs

@@ -9,7 +9,7 @@ from jax import lax
 
 from tpu_spec.models import parallel
 from tpu_spec.models.dflash_attention import ContextAttention
-from tpu_spec.models.layers import Linear, attention_for
+from tpu_spec.models.layers import Linear
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.block import model
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
@@ -31,25 +31,10 @@ class DFlashSpeculator(Speculator):
 
     _other_kind = "is no block drafter: its config.json names neither DFlash nor DSpark."
 
-    def __init__(
-        self,
-        config: DFlashConfig,
-        weights: DFlashWeights,
-        *,
-        platform: str,
-        mesh: jax.sharding.Mesh | None = None,
-    ) -> None:
-        self.params, self.method = weights, "dflash" if weights.markov_in is None else "dspark"
-        self.aux_layers, self.max_speculative_tokens = config.aux_layers, config.max_drafts
-        self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
-        self._attention: ContextAttention = attention_for(
-            config.block,
-            weights.fc.weight.dtype,
-            platform,
-            mesh,
-            kind=ContextAttention,
-            width=config.num_slots,
-        )
+    def __init__(self, config: DFlashConfig, weights: DFlashWeights, **where: Any) -> None:
+        super().__init__(config, weights, **where, kind=ContextAttention, width=config.num_slots)
+        self.method = "dflash" if weights.markov_in is None else "dspark"
+        self.max_speculative_tokens = config.max_drafts
 
     @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:

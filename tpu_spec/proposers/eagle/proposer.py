@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import attention_for
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.drafts import Drafts, DraftSampler
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights, first_state, head_logits, run_head
@@ -25,17 +24,9 @@ class EagleSpeculator(Speculator):
 
     _other_kind = "is no EAGLE head. Load a block drafter with DFlashSpeculator."
 
-    def __init__(
-        self,
-        config: HeadConfig,
-        weights: HeadWeights,
-        *,
-        platform: str,
-        mesh: jax.sharding.Mesh | None = None,
-    ) -> None:
-        self.params, self.method, self.aux_layers = weights, config.method, config.aux_layers
-        self._config, self._mesh, self.target_copies = config, mesh, config.target_copies
-        self._attention = attention_for(config.block, weights.fc.weight.dtype, platform, mesh)
+    def __init__(self, config: HeadConfig, weights: HeadWeights, **where: Any) -> None:
+        super().__init__(config, weights, **where)
+        self.method = config.method
 
     @for_any_arrays
     def propose(self, params: Any, cache: Any, step: TargetStep, sampler: DraftSampler) -> tuple[Drafts, Any]:
