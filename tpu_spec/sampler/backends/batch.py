@@ -18,7 +18,7 @@ from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, is
 from tpu_spec.sampler.backends import chunks
 
 
-class Rows(NamedTuple):
+class LogitRows(NamedTuple):
     """What each row of logits stands for, all [R]. A request's rows are consecutive."""
 
     request: jax.Array  # i32
@@ -44,7 +44,7 @@ class Share(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batch:
-    rows: Rows
+    rows: LogitRows
     logits: jax.Array  # [R, >=V] or [B, K + 1, >=V]
     grammar_bitmask: jax.Array | None  # one mask per row of logits
     meta: TPUSupportedSamplingMetadata
@@ -71,7 +71,7 @@ class Batch:
         if share:
             is_live &= row_ids < share.end
         settings = settings_of(meta)
-        rows = Rows(
+        rows = LogitRows(
             request,
             offset,
             jnp.where(jnp.arange(slots - 1) == offset[:, None], own_drafts, -1).max(axis=1, initial=-1),
@@ -100,7 +100,7 @@ class Batch:
     def for_each_row(self, per_request: Any) -> Any:
         return _for_each_row(per_request, self.rows.request, self.is_ragged)
 
-    def history(self, rows: Rows) -> TPUSupportedSamplingMetadata:
+    def history(self, rows: LogitRows) -> TPUSupportedSamplingMetadata:
         """Returns metadata with one entry for each of these rows, which has seen the drafts before it."""
         meta = jax.tree.map(lambda x: x[rows.request], self.meta)
         if num_drafts := self.drafts.shape[1]:
@@ -108,7 +108,7 @@ class Batch:
             return meta.advance(jnp.where(is_seen, self.drafts[rows.request], -1))
         return meta
 
-    def chunk(self, start: Any, size: int) -> tuple[Rows, jax.Array, jax.Array | None]:
+    def chunk(self, start: Any, size: int) -> tuple[LogitRows, jax.Array, jax.Array | None]:
         """Returns some rows, their logits [size, >=V] and their grammar masks."""
 
         def read(array: jax.Array) -> jax.Array:

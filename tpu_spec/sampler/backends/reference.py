@@ -25,7 +25,7 @@ Key = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class UnpackedRequest:
     """One row of the metadata."""
 
     settings: Any  # a `Settings` of Python numbers
@@ -44,7 +44,7 @@ class Distribution(NamedTuple):
 
 
 def adjusted_logits(
-    logits: np.ndarray, request: Request, drafts: list[int], grammar: np.ndarray | None
+    logits: np.ndarray, request: UnpackedRequest, drafts: list[int], grammar: np.ndarray | None
 ) -> np.ndarray:
     """Applies masks, bias and penalties. `drafts` are outputs that the history does not hold yet."""
     settings, tables, logits = request.settings, request.tables, logits.copy()
@@ -97,7 +97,7 @@ def kept_set(logits: np.ndarray, settings: Any) -> tuple[np.ndarray, np.ndarray]
 
 
 def distribution(
-    raw: np.ndarray, request: Request, drafts: list[int], grammar: np.ndarray | None
+    raw: np.ndarray, request: UnpackedRequest, drafts: list[int], grammar: np.ndarray | None
 ) -> Distribution:
     settings, logits = request.settings, adjusted_logits(raw, request, drafts, grammar)
     num_distinct = max(settings.num_distinct_outputs, len(_output_counts(request, drafts)))
@@ -240,7 +240,7 @@ def gumbel(key: Key, token_ids: np.ndarray) -> np.ndarray:  # u32 -> f64
 
 
 def _positions(
-    call: Call, options: Options, index: int, request: Request, first_row: int, drafts: list[int]
+    call: Call, options: Options, index: int, request: UnpackedRequest, first_row: int, drafts: list[int]
 ) -> tuple[list[Distribution], list[int]]:
     def row(array: np.ndarray, number: int) -> np.ndarray:
         return array.reshape(-1, array.shape[-1])[number]
@@ -280,17 +280,19 @@ def _key(settings: Any, stream: int, first_position: int, slot: int, method: str
     return noise.private_key(low, high, first ^ noise.mix(stream_word), position)
 
 
-def _request(call: Call, index: int) -> Request:
+def _request(call: Call, index: int) -> UnpackedRequest:
     words = packed_of(call.meta)[index]
     floats, integers = words.view(np.float32).tolist(), words.tolist()
     settings = Settings._make(
         floats[: layout.NUM_FLOAT_COLUMNS] + integers[layout.NUM_FLOAT_COLUMNS : layout.FIRST_STOP_COLUMN]
     )
     stop_token_ids = [token for token in integers[layout.FIRST_STOP_COLUMN :] if token >= 0]
-    return Request(settings, stop_token_ids, Tables._make(table[index] for table in tables_of(call.meta)))
+    return UnpackedRequest(
+        settings, stop_token_ids, Tables._make(table[index] for table in tables_of(call.meta))
+    )
 
 
-def _output_counts(request: Request, drafts: list[int]) -> collections.Counter[int]:
+def _output_counts(request: UnpackedRequest, drafts: list[int]) -> collections.Counter[int]:
     size, tables = request.settings.num_distinct_outputs, request.tables
     counted = dict(zip(tables.output_ids[:size].tolist(), tables.output_counts[:size].tolist(), strict=True))
     return collections.Counter(counted) + collections.Counter(drafts)

@@ -1,1 +1,1 @@
-"""Mends for faults of tpu-inference itself. Each has a test that shows the fault without it."""
+"""Fixes for faults of tpu-inference itself. Each has a test that shows the fault without it."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from tpu_spec.core import noise
 from tpu_spec.sampler.backends import chunks
-from tpu_spec.sampler.backends.batch import Rows
+from tpu_spec.sampler.backends.batch import LogitRows
 from tpu_spec.sampler.backends.xla.row_blocks import row_sums
 
 
@@ -21,7 +21,7 @@ class Tested(NamedTuple):
     log_residual: jax.Array  # f32[R, n]
 
 
-def drafter_rows(draft_logits: jax.Array, rows: Rows) -> jax.Array:  # [B, K, n] -> f32[R, n]
+def drafter_rows(draft_logits: jax.Array, rows: LogitRows) -> jax.Array:  # [B, K, n] -> f32[R, n]
     slots = (rows.request, jnp.minimum(rows.offset, draft_logits.shape[1] - 1))
     return chunks.gather_entries(draft_logits, slots).astype(jnp.float32)
 
@@ -31,7 +31,7 @@ def test_drafts(
     q: jax.Array,  # f32[R, n]: the drafter's, of the same tokens
     p_draft: jax.Array,  # f32[R]; NaN in a row that has failed
     q_draft: jax.Array,  # f32[R]; not positive without a draft
-    rows: Rows,
+    rows: LogitRows,
     rows_per_request: int,
     is_block: bool,
 ) -> Tested:
@@ -55,6 +55,6 @@ def test_drafts(
     return Tested(is_accepted, has_q & (residual_mass > 0), jnp.log(residual))
 
 
-def is_before_last_to_pass(passes: jax.Array, rows: Rows, rows_per_request: int) -> jax.Array:  # bool[R]
+def is_before_last_to_pass(passes: jax.Array, rows: LogitRows, rows_per_request: int) -> jax.Array:  # bool[R]
     last = jnp.where(passes, rows.offset, 0).reshape(-1, rows_per_request).max(axis=1)
     return rows.offset < jnp.repeat(last, rows_per_request)

@@ -10,7 +10,7 @@ from tpu_spec.core.call import Options
 from tpu_spec.core.results import Answer, Logprobs, SampleOutput
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampler.backends.batch import Batch, Drawn, Rows
+from tpu_spec.sampler.backends.batch import Batch, Drawn, LogitRows
 from tpu_spec.sampler.backends.xla import adjust, filters, rejection_sampling
 from tpu_spec.sampler.backends.xla.draw import draw
 from tpu_spec.sampler.backends.xla.logprobs import compute_logprobs
@@ -41,7 +41,7 @@ def draw_chunk(batch: Batch, options: Options, start: Any, size: int) -> Drawn:
 def _tested_tokens(
     adjusted: jax.Array,  # f32[R, V]
     draft_logits: jax.Array,  # [B, K, >=V]
-    rows: Rows,
+    rows: LogitRows,
     has_failed: jax.Array,  # bool[R]
     options: Options,
 ) -> jax.Array:  # i32[R]
