@@ -15,6 +15,8 @@ from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around
 from tpu_spec.integrations.vllm.sampler import Drawn, Sampler, sampler_of
 
+_LOGITS_PLACE = 5  # among the arguments of the runner's `_sample_from_logits`
+
 
 @dataclasses.dataclass
 class StepMetadata:
@@ -58,34 +60,12 @@ def _execute_model(execute: Callable[..., Any], runner: Any, scheduler_output: A
     return execute(runner, scheduler_output, *args)
 
 
-def _sample_from_logits(
-    finish_step: Callable[..., Any],
-    runner: Any,
-    scheduler_output: Any,
-    attn_metadata: Any,
-    metadata: StepMetadata,
-    input_ids: jax.Array,
-    hidden_states: jax.Array,
-    logits: jax.Array,
-    aux_hidden_states: Any,
-    spec_metadata: Any,
-    *rest: Any,
-) -> Any:
+def _sample_from_logits(finish_step: Callable[..., Any], runner: Any, *args: Any) -> Any:
+    scheduler_output, _, metadata, input_ids, _, logits, _, spec_metadata, *_ = args
     drawn = _draw(runner, scheduler_output, metadata, input_ids, logits, spec_metadata)
     metadata.token_ids = drawn.token_ids
-    with _logits_for_logprobs(runner, metadata, drawn, logits) as logits:
-        output = finish_step(
-            runner,
-            scheduler_output,
-            attn_metadata,
-            metadata,
-            input_ids,
-            hidden_states,
-            logits,
-            aux_hidden_states,
-            spec_metadata,
-            *rest,
-        )
+    with _logits_for_logprobs(runner, metadata, drawn, logits) as replacement:
+        output = finish_step(runner, *args[:_LOGITS_PLACE], replacement, *args[_LOGITS_PLACE + 1 :])
     return failures.marked(output, drawn, sampler_of(runner).slots.slot_of)
 
 

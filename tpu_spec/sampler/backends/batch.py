@@ -32,6 +32,7 @@ class Drawn(NamedTuple):
     token_ids: jax.Array  # i32[R]: a token, or minus a `Status`
     logprobs: Logprobs
     is_fallback: jax.Array  # i32[R]: the TPU kernel left the row to XLA
+    kept_logits: jax.Array | None = None  # f32[R, V], for `Options.keeps_logits`
 
 
 class Share(NamedTuple):
@@ -152,7 +153,7 @@ def answer_of(drawn: Drawn, call: Call) -> Answer:
         output = SampleOutput(
             jnp.maximum(drawn.token_ids, -1), jnp.maximum(-drawn.token_ids, 0), drawn.logprobs
         )
-        return Answer(output, drawn.is_fallback)
+        return Answer(output, drawn.is_fallback, drawn.kept_logits)
     is_ragged = call.cu_num_logits is not None and call.draft_logits is None
     drafts, is_live, is_misshapen = requests_of(call, len(drawn.token_ids if is_ragged else call.logits))
     slots, num_drafts = jnp.arange(call.num_drafts + 1), (drafts >= 0).sum(axis=1)
@@ -162,7 +163,7 @@ def answer_of(drawn: Drawn, call: Call) -> Answer:
             return jnp.take(values, call.cu_num_logits[:-1, None] + slots, axis=0, mode="clip")
         return values.reshape(len(drafts), len(slots), *values.shape[1:])
 
-    token_ids, logprobs, is_fallback = jax.tree.map(by_slot, drawn)
+    token_ids, logprobs, is_fallback, _ = jax.tree.map(by_slot, drawn)
     token_ids = jnp.where(is_misshapen[:, None], -Status.TOO_MANY_ROWS, token_ids)
     goes_on = (drafts >= 0) & (token_ids[:, :-1] == drafts) & ~is_stop_token(call.meta, drafts)
     is_reached = leading_run(jnp.concatenate([is_live[:, None], goes_on], axis=1))

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Self
 
 from tpu_spec.core.call import Call, Options
 from tpu_spec.core.results import Answer
-from tpu_spec.sampler.backends.batch import Batch, Drawn
+from tpu_spec.sampler.backends import masks
+from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
 
 # What every back end implements, besides the rules that ban tokens.
 BASE_PARAMETERS = frozenset(
@@ -21,3 +23,12 @@ class Backend:
     run: Callable[[Call, Options], Answer]  # on one chip
     # With this, a mesh may split flat logits in the middle of a request.
     draw_rows: Callable[[Batch, Options], Drawn] | None = None
+
+    @classmethod
+    def of_rows(cls, name: str, draw_rows: Callable[[Batch, Options], Drawn]) -> Self:
+        """Returns a back end that draws a token for each row, and takes its bans from `masks`."""
+
+        def run(call: Call, options: Options) -> Answer:
+            return answer_of(draw_rows(Batch.of(call, options), options), call)
+
+        return cls(name=name, parameters=BASE_PARAMETERS | masks.PARAMETERS, run=run, draw_rows=draw_rows)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.core.call import Call, Options
+from tpu_spec.core.call import Options
 from tpu_spec.core.noise import LANES
-from tpu_spec.core.results import Answer, Logprobs
+from tpu_spec.core.results import Logprobs
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
 from tpu_spec.pallas_kernels import vmem
@@ -19,36 +19,26 @@ from tpu_spec.pallas_kernels.block import ROWS
 from tpu_spec.pallas_kernels.draw import draw
 from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
 from tpu_spec.sampler.backends import chunks, masks, xla
-from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
-from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
+from tpu_spec.sampler.backends.batch import Batch, Drawn
+from tpu_spec.sampler.backends.interface import Backend
 from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces, mask_words
 from tpu_spec.sampler.backends.xla import whole_rows
 from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_pass
 
 
-def _run(call: Call, options: Options, *, interpret: bool) -> Answer:
-    batch = Batch.of(call, options)
-    if options.keeps_logits and not _fits_vmem(batch, options, interpret):
-        return whole_rows.draw_drafts(batch, options)._replace(num_fallbacks=jnp.ones(len(batch), jnp.int32))
-    drawn, kept_logits = _draw(batch, options, interpret)
-    return answer_of(drawn, call)._replace(kept_logits=kept_logits)
-
-
-def _draw(batch: Batch, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
+def _draw_rows(batch: Batch, options: Options, *, interpret: bool) -> Drawn:
     if not _fits_vmem(batch, options, interpret):
-        return xla.draw_rows(batch, options)._replace(
-            is_fallback=batch.rows.is_wanted.astype(jnp.int32)
-        ), None
-    drawn, kept_logits = map_pieces(lambda x: _launch(x, options, interpret), batch, options, interpret)
+        return xla.draw_rows(batch, options)._replace(is_fallback=batch.rows.is_wanted.astype(jnp.int32))
+    drawn = map_pieces(lambda piece: _launch(piece, options, interpret), batch, options, interpret)
     if batch.meta.capacities.max_logprobs <= LANES or options.is_draft:
-        return drawn, kept_logits
+        return drawn
     # Small chunks suit the few rows that fall back, and compile several times faster.
     multiple = batch.rows_per_request
     most = chunks.rows_per_chunk(options.max_chunk_bytes, options.vocab_size, batch.meta, multiple)
     size = min(most, max(ROWS // multiple, 1) * multiple)
     draw_chunk = functools.partial(whole_rows.draw_chunk, batch, options)
     finished = chunks.map_chunks(draw_chunk, drawn, drawn.is_fallback != 0, size, multiple)
-    return finished._replace(is_fallback=drawn.is_fallback), None
+    return finished._replace(is_fallback=drawn.is_fallback)
 
 
 def _variant(batch: Batch, options: Options) -> Variant:
@@ -66,7 +56,7 @@ def _fits_vmem(batch: Batch, options: Options, interpret: bool) -> bool:
     return vmem.plan(dtypes, lists_of(batch), _variant(batch, options), is_interpreted=interpret) is not None
 
 
-def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax.Array | None]:
+def _launch(piece: Piece, options: Options, interpret: bool) -> Drawn:
     """The results mean nothing in a fallback row."""
     batch, rows, variant = piece.batch, piece.batch.rows, _variant(piece.batch, options)
     num_drafts, num_positions = batch.drafts.shape[1], len(piece.logits)
@@ -115,7 +105,7 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> tuple[Drawn, jax
             functools.partial(jnp.where, is_accepted), of_draft, (token_ids, sampled, rank)
         )
     fitted = _fit(Logprobs(sampled, rank, logprobs.top_token_ids, logprobs.top_logprobs), batch.meta)
-    return Drawn(token_ids, fitted, is_fallback.astype(jnp.int32)), kept_logits
+    return Drawn(token_ids, fitted, is_fallback.astype(jnp.int32), kept_logits)
 
 
 def _until_a_token_is_left(run_kernel: Any, has_soft_bans: jax.Array) -> Any:  # bool[R]
@@ -149,13 +139,5 @@ def _fit(logprobs: Logprobs, meta: TPUSupportedSamplingMetadata) -> Logprobs:
     )
 
 
-def _backend(*, interpret: bool) -> Backend:
-    return Backend(
-        name="pallas",
-        parameters=BASE_PARAMETERS | masks.PARAMETERS,
-        run=functools.partial(_run, interpret=interpret),
-        draw_rows=lambda batch, options: _draw(batch, options, interpret)[0],
-    )
-
-
-COMPILED, INTERPRETED = _backend(interpret=False), _backend(interpret=True)
+COMPILED = Backend.of_rows("pallas", functools.partial(_draw_rows, interpret=False))
+INTERPRETED = Backend.of_rows("pallas", functools.partial(_draw_rows, interpret=True))

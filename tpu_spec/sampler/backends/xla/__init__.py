@@ -7,24 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_spec.core.call import Call, Options
-from tpu_spec.core.results import Answer
+from tpu_spec.core.call import Options
 from tpu_spec.metadata.sampling_metadata import settings_of
-from tpu_spec.sampler.backends import chunks, masks
-from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
-from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
+from tpu_spec.sampler.backends import chunks
+from tpu_spec.sampler.backends.batch import Batch, Drawn
+from tpu_spec.sampler.backends.interface import Backend
 from tpu_spec.sampler.backends.xla import adjust, whole_rows
 from tpu_spec.sampler.backends.xla.draw import draw
 
 
-def _run(call: Call, options: Options) -> Answer:
-    batch = Batch.of(call, options)
+def draw_rows(batch: Batch, options: Options) -> Drawn:
     if options.is_draft:
         return whole_rows.draw_drafts(batch, options)
-    return answer_of(draw_rows(batch, options), call)
-
-
-def draw_rows(batch: Batch, options: Options) -> Drawn:
     vocab_size, multiple, nothing = options.vocab_size, batch.rows_per_request, batch.nothing_drawn()
     size = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, batch.meta, multiple)
 
@@ -60,4 +54,4 @@ def draw_rows(batch: Batch, options: Options) -> Drawn:
     )
 
 
-BACKEND = Backend(name="xla", parameters=BASE_PARAMETERS | masks.PARAMETERS, run=_run, draw_rows=draw_rows)
+BACKEND = Backend.of_rows("xla", draw_rows)

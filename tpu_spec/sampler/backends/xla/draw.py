@@ -10,6 +10,7 @@ from tpu_spec.core import noise
 from tpu_spec.core.noise import GROUP_SIZE, LANES, SPAN
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.sampler.backends.xla import filters
+from tpu_spec.sampler.backends.xla.filters import lowest_id_of_largest
 from tpu_spec.sampler.backends.xla.row_blocks import map_row_blocks
 
 
@@ -63,14 +64,9 @@ def _draw_random(
     return lax.while_loop(lambda state: state[2].any(), attempt, (best_id, scores, is_random))[0]
 
 
-def _lowest_id_of_largest(values: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:  # [R, 1] each
-    largest = values.max(axis=1, keepdims=True)
-    return largest, jnp.where(values == largest, ids, 2**30).min(axis=1, keepdims=True)
-
-
 def _winner_of_all(scores: jax.Array, key: noise.Key) -> jax.Array:  # f32[R, V] -> i32[R, 1]
     vocab_size = scores.shape[1]
-    return _lowest_id_of_largest(scores + noise.row_gumbel(key, vocab_size), jnp.arange(vocab_size))[1]
+    return lowest_id_of_largest(scores + noise.row_gumbel(key, vocab_size), jnp.arange(vocab_size))[1]
 
 
 def _winner_by_groups(scores: jax.Array, key: noise.Key) -> jax.Array:  # f32[R, V] -> i32[R, 1]
@@ -86,7 +82,7 @@ def _winner_by_groups(scores: jax.Array, key: noise.Key) -> jax.Array:  # f32[R,
         opened = bounds.argmax(axis=1, keepdims=True)
         ids = (opened * SPAN + jnp.arange(0, SPAN, LANES)[:, None] + lanes).reshape(num_rows, -1)
         members = jnp.take_along_axis(scores, ids, axis=1, mode="promise_in_bounds")
-        challenger = _lowest_id_of_largest(members + noise.gumbel(key, ids.astype(jnp.uint32)), ids)
+        challenger = lowest_id_of_largest(members + noise.gumbel(key, ids.astype(jnp.uint32)), ids)
         token = jnp.where(challenger[0] > score, challenger[1], token)
         return jnp.where(spans == opened, -jnp.inf, bounds), jnp.maximum(challenger[0], score), token
 

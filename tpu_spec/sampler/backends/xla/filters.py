@@ -13,12 +13,16 @@ def as_columns(params: DrawParams) -> DrawParams:
     return DrawParams(*(field[:, None] for field in params))
 
 
+def lowest_id_of_largest(values: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:  # [R, 1] each
+    """Returns each row's largest value, and the lowest id that has it."""
+    largest = values.max(axis=1, keepdims=True)
+    return largest, jnp.where(values == largest, ids, 2**30).min(axis=1, keepdims=True)
+
+
 def best_token(logits: jax.Array) -> tuple[jax.Array, jax.Array]:  # f32[R, V] -> f32[R, 1], i32[R, 1]
     """Returns each row's largest logit, NaN if it holds one, and the lowest id that has it."""
-    has_nan = jnp.isnan(logits).any(axis=1, keepdims=True)
-    best = logits.max(axis=1, keepdims=True)
-    ids = jnp.where(logits == best, jnp.arange(logits.shape[1]), logits.shape[1])
-    return jnp.where(has_nan, jnp.nan, best), ids.min(axis=1, keepdims=True)
+    best, best_id = lowest_id_of_largest(logits, jnp.arange(logits.shape[1]))
+    return jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, best), best_id
 
 
 def value_at(values: jax.Array, columns: jax.Array) -> jax.Array:  # f32[R, n], i32[R] -> f32[R]

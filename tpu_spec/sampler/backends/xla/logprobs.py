@@ -64,8 +64,7 @@ def _take_best(
 ) -> tuple[jax.Array, jax.Array]:
     def take(place: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         values, best_values, best_ids = state
-        best = values.max(axis=1, keepdims=True)
-        best_id = jnp.where(values == best, ids, jnp.iinfo(jnp.int32).max).min(axis=1, keepdims=True)
+        best, best_id = filters.lowest_id_of_largest(values, ids)
         is_place = jnp.arange(width) == place
         return (
             jnp.where(ids == best_id, -jnp.inf, values),

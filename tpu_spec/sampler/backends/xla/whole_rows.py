@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.core.call import Options
-from tpu_spec.core.results import Answer, Logprobs, SampleOutput
+from tpu_spec.core.results import Logprobs
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.metadata.sampling_metadata import settings_of
 from tpu_spec.sampler.backends.batch import Batch, Drawn, LogitRows
@@ -60,7 +60,7 @@ def _tested_tokens(
     return jnp.where(tested.is_accepted, rows.draft, draw(logits, params, options.vocab_size))
 
 
-def draw_drafts(batch: Batch, options: Options) -> Answer:
+def draw_drafts(batch: Batch, options: Options) -> Drawn:
     """A drafter has no grammar and no logprobs."""
     logits = lax.cond(
         adjust.needs_adjusting(batch),
@@ -68,14 +68,15 @@ def draw_drafts(batch: Batch, options: Options) -> Answer:
         lambda x: x,
         batch.logits.astype(jnp.float32),
     )
-    params, nothing = batch.rows.params, batch.nothing_drawn()
+    params = batch.rows.params
     if options.keeps_logits:
         # Filter first and draw without filters, so that the stored logits are the very ones drawn from.
         logits = jnp.where(filters.kept_scores(logits, params) > -jnp.inf, logits, -jnp.inf)
         params = params.unfiltered()._replace(scale=params.scale)
     token_ids = draw(logits, params, options.vocab_size)
-    output = SampleOutput(jnp.maximum(token_ids, -1), jnp.maximum(-token_ids, 0), nothing.logprobs)
-    return Answer(output, nothing.is_fallback, logits if options.keeps_logits else None)
+    return batch.nothing_drawn()._replace(
+        token_ids=token_ids, kept_logits=logits if options.keeps_logits else None
+    )
 
 
 def _softmax(scores: jax.Array) -> jax.Array:
