@@ -181,7 +181,9 @@ def test_a_batch_that_the_chips_do_not_divide(shape, num_requests, kind, mode, i
         if kind.startswith("flat") and seed % 2:  # the last request claims too many rows
             call["cu_num_logits"][-1] += 5
         run = functools.partial(function, **call, logprobs_mode=mode)
-        hard_rows.assert_same(run(**on_mesh), run(implementation="reference"))
+        # The reference's callback would wait for a thread that the collectives hold.
+        sharded = jax.block_until_ready(run(**on_mesh))
+        hard_rows.assert_same(sharded, run(implementation="reference"))
 
 
 @pytest.mark.parametrize(("batch", "rows_per_chip"), [(128, 16), (100, 13), (3, 1)])
@@ -196,7 +198,7 @@ def test_the_chips_share_out_a_drafters_rows(implementation):
     for seed in range(6):
         function, call = hard_rows.random_call(seed, "draft", REQUESTS, 4501)
         on_mesh = function(**call, mesh=make_mesh((2, 4)), implementation=implementation)
-        hard_rows.assert_same(on_mesh, function(**call, implementation="reference"))
+        hard_rows.assert_same(jax.block_until_ready(on_mesh), function(**call, implementation="reference"))
 
 
 @pytest.mark.exhaustive

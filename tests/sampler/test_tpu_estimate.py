@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from scripts.tpu_estimate import decisions, mosaic, replay
 from tpu_spec.pallas_kernels import block
 
-TILES, TRIPS = 40, 100
+TILES, ITERATIONS = 40, 100
 SHAPE = jax.ShapeDtypeStruct((16, TILES * 128), jnp.float32)
 
 
@@ -26,7 +26,7 @@ def launch(rows, interpret=False):
 
     def kernel(source, result):
         def work():
-            return lax.fori_loop(0, TRIPS, lambda _, x: (x + 1) * (x + 2), source[...])
+            return lax.fori_loop(0, ITERATIONS, lambda _, x: (x + 1) * (x + 2), source[...])
 
         result[...] = block.if_any(source[:, :128] == 1, work, source[...])
 
@@ -51,7 +51,9 @@ def test_a_branch_counts_as_often_as_it_was_taken(replayer_and_recorder):
     replayer, record = replayer_and_recorder
     none, one, both = (replayer.count(record(rows_starting_with(*x))) for x in ((0, 0), (0, 1), (1, 1)))
     assert both.bundles - one.bundles == one.bundles - none.bundles
-    assert one.bundles - none.bundles == pytest.approx(TRIPS * TILES * 3 / 4, rel=0.04)  # four slots a bundle
+    assert one.bundles - none.bundles == pytest.approx(
+        ITERATIONS * TILES * 3 / 4, rel=0.04
+    )  # four slots a bundle
     assert none.hbm_bytes == both.hbm_bytes == 2 * 4 * SHAPE.size
 
 
