@@ -77,7 +77,8 @@ class SpeculativeLoop:
         self._scopes = Scopes(os.urandom(16))
         num_blocks = self.max_num_seqs * -(-self.max_model_len // BLOCK_SIZE)
         self._cache = jax.tree.map(
-            self._zeros, proposer.cache_shape(num_blocks, BLOCK_SIZE) if proposer else ()
+            lambda x: jnp.zeros(x.shape, x.dtype) if device is None else tensors.zeros(x, self._device),
+            proposer.cache_shape(num_blocks, BLOCK_SIZE) if proposer else (),
         )
         self.clear()
 
@@ -85,7 +86,9 @@ class SpeculativeLoop:
         """Empties every row."""
 
         def zeros(*shape: int, dtype: Any = np.int32) -> Any:
-            return self._zeros(jax.ShapeDtypeStruct((self.max_num_seqs, *shape), dtype))
+            # Uploaded, since zeros made on torch_xla would give the first `add` a lazy graph of its own.
+            array = np.zeros((self.max_num_seqs, *shape), dtype)
+            return jnp.asarray(array) if self._device is None else tensors.from_numpy(array, self._device)
 
         meta = TPUSupportedSamplingMetadata.from_params(
             [], self.max_num_seqs, self.vocab_size, capacities=self.capacities, device=self._device
@@ -211,8 +214,3 @@ class SpeculativeLoop:
         if self._device is None:
             return function(**arguments)
         return tensor_calls.call_on(self._device, function, **arguments)
-
-    def _zeros(self, like: jax.ShapeDtypeStruct) -> Any:
-        return (
-            jnp.zeros(like.shape, like.dtype) if self._device is None else tensors.zeros(like, self._device)
-        )
