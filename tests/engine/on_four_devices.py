@@ -14,7 +14,7 @@ from tests.engine.test_drafters_follow import assert_same_weights
 from tests.engine.test_drafts import LAYOUTS, mtp_model, propose_once
 from tests.engine.test_models import chunked_logits
 from tests.tpu_lowering import lowered_for_tpu
-from tpu_spec import EagleSpeculator, Engine, SamplingParams
+from tpu_spec import Capacities, EagleSpeculator, Engine, SamplingParams
 from tpu_spec.compilation.compile_counter import record_compiles
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.runtime.config import EngineConfig
@@ -123,11 +123,13 @@ def test_the_engine_counts_its_fallback_rows(target):
         min_batch_bucket=2,
         max_prefill_seqs=1,
         max_model_len=64,
+        implementation="pallas",
+        capacities=Capacities(max_logprobs=130),
     )
-    engine.generate([[5, 6, 7]], SamplingParams(seed=0, top_k=20, max_tokens=12, ignore_eos=True))
-    assert engine.stats().num_fallback_rows == 0
-    # No summary holds the best 200 tokens.
     engine.generate([[5, 6, 7]], SamplingParams(seed=0, top_k=200, max_tokens=12, ignore_eos=True))
+    assert engine.stats().num_fallback_rows == 0
+    # Logprobs of more than 128 tokens do not fit the kernel's results.
+    engine.generate([[5, 6, 7]], SamplingParams(seed=0, logprobs=130, max_tokens=12, ignore_eos=True))
     assert engine.stats().num_fallback_rows == 12
 
 
