@@ -166,6 +166,6 @@ def test_work_does_not_grow_with_a_run_of_tokens_that_give_no_text(fallback, mon
             return backend.decode(token_ids)
 
     backend, run = fallback.backend, ids(fallback, piece) * 8000
-    monkeypatch.setattr(Tokenizer, "backend", Counting())  # which `DecodeStream` would not take
+    monkeypatch.setattr(fallback, "backend", Counting())  # which `DecodeStream` would not take
     assert "".join(stream(fallback, run, run)[0]) == ("" if piece == "<|turn|>" else BAD * 8000)
     assert max(sizes, default=0) <= 2
