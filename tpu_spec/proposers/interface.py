@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -121,3 +122,10 @@ class CachelessProposer(Proposer):
         return Drafts(
             self.guess(step.token_ids, step.next_position + 1, sampler.num_speculative_tokens)
         ), cache
+
+
+def check_aux_hidden(reader: str, aux_layers: tuple[int, ...], aux_hidden: Sequence[jax.Array]) -> None:
+    if len(aux_hidden) != len(aux_layers):
+        raise ValueError(
+            f"The {reader} reads the target's layers {aux_layers}, but got {len(aux_hidden)} states."
+        )

@@ -20,6 +20,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
 from tpu_spec.models.rope import rotate
 from tpu_spec.models.target_copies import TargetCopy
+from tpu_spec.proposers.interface import check_aux_hidden
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,10 +66,7 @@ def context_states(
     last_hidden: jax.Array,  # [B, Q, Ht]
     aux_hidden: Sequence[jax.Array],  # [B, Q, Ht] each
 ) -> jax.Array:  # [B, Q, H]
-    if len(aux_hidden) != len(config.aux_layers):
-        raise ValueError(
-            f"The drafter reads the target's layers {config.aux_layers}, but got {len(aux_hidden)} states."
-        )
+    check_aux_hidden("drafter", config.aux_layers, aux_hidden)
     remaining = iter(aux_hidden)
     states = [last_hidden if tap is None else next(remaining) for tap in config.taps]
     joined = jnp.concatenate(states, axis=-1).astype(weights.fc.weight.dtype)

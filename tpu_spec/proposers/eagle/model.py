@@ -18,6 +18,7 @@ from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
 from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.models.target_copies import TargetCopy
+from tpu_spec.proposers.interface import check_aux_hidden
 from tpu_spec.proposers.vocabulary import in_target_ids
 
 
@@ -58,10 +59,7 @@ def first_state(
     aux_hidden: Sequence[jax.Array],  # [B, Q, Ht] each
 ) -> jax.Array:  # [B, Q, H]
     """Turns the target's states into the head's. Later steps feed the head's own state back instead."""
-    if len(aux_hidden) != len(config.aux_layers):
-        raise ValueError(
-            f"The head reads the target's layers {config.aux_layers}, but got {len(aux_hidden)} states."
-        )
+    check_aux_hidden("head", config.aux_layers, aux_hidden)
     dtype, eps = weights.fc.weight.dtype, config.block.norm_eps
     if config.method != "eagle3":
         return (aux_hidden[0] if aux_hidden else last_hidden).astype(dtype)
