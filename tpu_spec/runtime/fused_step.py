@@ -86,7 +86,7 @@ class FusedStep:
 
     @property
     def can_share_blocks(self) -> bool:
-        drafter = self.proposer if self.num_drafts else None
+        drafter = self.core.proposer
         return self.target.supports_prefix_caching and (drafter is None or drafter.supports_prefix_caching)
 
     @property
