@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -74,9 +73,7 @@ def test_for_a_mesh_the_ids_stay_where_the_model_put_them():
 def test_the_sorting_sampler_draws_from_the_right_distribution():
     row, fields = np.linspace(2, -2, 20, dtype=np.float32), {"top_k": 9, "top_p": 0.9, "min_p": 0.01}
     columns = (np.full(20_000, value) for value in (0.8, *fields.values()))
-    counts = np.bincount(
-        sample_by_sorting(np.tile(row, (20_000, 1)), *columns, jax.random.key(0)), minlength=20
-    )
+    counts = np.bincount(sample_by_sorting(0, np.tile(row, (20_000, 1)), *columns), minlength=20)
     assert (
         oracle.chi_square_p(counts, oracle.probabilities(row, SamplingParams(temperature=0.8, **fields)))
         > 1e-3

@@ -7,7 +7,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,45 +17,31 @@ Path = Callable[[int], Any]  # takes the step's number
 _CAKE_MAX_K = 1024
 
 
-class _Columns(NamedTuple):
+class _Columns:
     """Per-row tensors. As in vLLM, a filter that no row uses is None, and a top-k that is off is V."""
 
-    temperature: Any  # 1 for a greedy row
-    top_k: Any  # 1 for a greedy row among random ones
-    top_p: Any
-    min_p: Any
-    largest_k: int
-    is_greedy: bool
-    positions: list[Any]  # for each step
+    def __init__(self, task: Task, logits: Any, positions: list[Any]) -> None:
+        temperature, top_k, top_p, min_p = (torch.tensor(x, device=logits.device) for x in task.columns())
+        is_greedy = temperature == 0
+        kept = torch.where(is_greedy, 1, torch.where(top_k > 0, top_k, logits.shape[-1]))
+        self.temperature = torch.where(is_greedy, 1.0, temperature)
+        self.top_k: Any = kept if top_k.any() else None  # 1 for a greedy row among random ones
+        self.top_p: Any = top_p if (top_p < 1).any() else None
+        self.min_p = min_p
+        self.largest_k = int(kept.max())
+        self.is_greedy = bool(is_greedy.all())
+        self.positions = positions  # for each step
 
 
 def installed(task: Task, logits: Any, positions: list[Any]) -> dict[str, Callable[[], list[Path]]]:
     """Returns, by peer, a function that imports it and gives its paths."""
-    columns = _columns(task, logits, positions)
+    columns = _Columns(task, logits, positions)
     peers = {SORTING: ("torch", _sorting), "FlashInfer": ("flashinfer", _flashinfer), "vLLM": ("vllm", _vllm)}
     return {
         name: functools.partial(paths, logits, columns)
         for name, (package, paths) in peers.items()
         if importlib.util.find_spec(package)
     }
-
-
-def _columns(task: Task, logits: Any, positions: list[Any]) -> _Columns:
-    names = ("temperature", "top_k", "top_p", "min_p")
-    temperature, top_k, top_p, min_p = (
-        torch.tensor(task.column(name), device=logits.device) for name in names
-    )
-    is_greedy = temperature == 0
-    kept = torch.where(is_greedy, 1, torch.where(top_k > 0, top_k, logits.shape[-1]))
-    return _Columns(
-        temperature=torch.where(is_greedy, 1.0, temperature),
-        top_k=kept if top_k.any() else None,
-        top_p=top_p if (top_p < 1).any() else None,
-        min_p=min_p,
-        largest_k=int(kept.max()),
-        is_greedy=bool(is_greedy.all()),
-        positions=positions,
-    )
 
 
 def _sorting(logits: Any, columns: _Columns) -> list[Path]:

@@ -21,10 +21,6 @@ _CHUNK = tl.constexpr(4096)
 _DEVICE = "cuda"
 
 
-def device_name() -> str:
-    return torch.cuda.get_device_name()
-
-
 def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[], float]]:
     """Returns, for each sampler that can run the task, a function that gives its seconds per call."""
     logits = tensors.from_numpy(task.logits, _DEVICE)

@@ -80,7 +80,8 @@ def run_trial(trial: Trial, implementation: str, expected: list[Any], mesh: Mesh
     """Every axis of a `mesh` splits the vocabulary."""
     options = {"method": trial.method, "logprobs_mode": trial.logprobs_mode, "mesh": mesh}
     try:
-        calls = [_placed(call, mesh) for call in _at_each_position(trial.call)]
+        where = NamedSharding(mesh, PartitionSpec()) if mesh else jax.local_devices()[0]
+        calls = jax.device_put(_at_each_position(trial.call), where)
         runs = [functools.partial(_run, call, implementation=implementation, **options) for call in calls]
         outputs, are_intact = zip(*jax.device_get([run() for run in runs]), strict=True)
         if not all(are_intact):
@@ -129,10 +130,6 @@ def _at_each_position(call: Call) -> list[Call]:
     """Each position has noise of its own."""
     size = len(call.logits)
     return [call._replace(positions=np.full(size, 100 * step, np.int32)) for step in range(_NUM_POSITIONS)]
-
-
-def _placed(call: Call, mesh: Mesh | None) -> Call:
-    return jax.device_put(call, NamedSharding(mesh, PartitionSpec()) if mesh else jax.local_devices()[0])
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "method", "logprobs_mode", "mesh"))

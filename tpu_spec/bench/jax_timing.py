@@ -35,9 +35,8 @@ def contenders(
     logits = _place_logits(task.logits, mesh)
     calls: dict[str, tuple[Any, ...]] = {FLOOR: (_read, logits)}
     if task.has_rivals:
-        columns = [task.column(name) for name in ("temperature", "top_k", "top_p", "min_p")]
-        columns = jax.device_put(columns, _everywhere(mesh))
-        calls[SORTING] = (_sorting, logits, *columns)
+        columns = jax.device_put(task.columns(), _everywhere(mesh))
+        calls[SORTING] = (sample_by_sorting, logits, *columns)
         # Off a TPU, importing that package asks a cloud metadata server.
         if jax.default_backend() == "tpu" and importlib.util.find_spec("tpu_inference"):
             calls["tpu-inference"] = (_tpu_inference(mesh), logits, *columns[:3])
@@ -81,10 +80,6 @@ def _ours(method: str | None, implementation: str | None, mesh: Mesh | None) -> 
 
 def _read(step: jax.Array, logits: jax.Array) -> jax.Array:
     return jnp.maximum(logits, step.astype(logits.dtype)).max(axis=-1)
-
-
-def _sorting(step: jax.Array, *arguments: jax.Array) -> jax.Array:
-    return sample_by_sorting(*arguments, jax.random.key(step))
 
 
 @functools.cache

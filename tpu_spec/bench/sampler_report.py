@@ -17,11 +17,7 @@ from tpu_spec.core.call import METHODS
 from tpu_spec.sampler.backends.trials import describe
 
 # The case that each of these adds work to.
-_BASELINES = {
-    "extras": "top-k",
-    "bad-words": "top-k",
-    **dict.fromkeys(METHODS, VERIFY_BASELINE),
-}
+_BASELINES = {"extras": "top-k", "bad-words": "top-k"} | dict.fromkeys(METHODS, VERIFY_BASELINE)
 _WITH_DISPATCH = (EAGER, IN_JIT, EAGER_PEER)
 
 
@@ -33,10 +29,10 @@ class Timing(NamedTuple):
 
 def measure(tasks: Iterable[Task], implementation: str | None, mesh: Any) -> tuple[str, list[Timing]]:
     """Returns the device's name too."""
-    if mesh is None and _has_torch_cuda(implementation):
+    if mesh is None and (device := _torch_cuda_device(implementation)):
         from tpu_spec.bench import cuda_timing
 
-        device, contenders = cuda_timing.device_name(), cuda_timing.contenders
+        contenders = cuda_timing.contenders
     else:
         device = ("" if mesh is None else f"{mesh.size} x ") + jax.local_devices()[0].device_kind
         contenders = functools.partial(jax_timing.contenders, mesh=mesh)
@@ -54,10 +50,11 @@ def measure(tasks: Iterable[Task], implementation: str | None, mesh: Any) -> tup
     return device, timings
 
 
-def _has_torch_cuda(implementation: str | None) -> bool:
+def _torch_cuda_device(implementation: str | None) -> str:
     """The peers on a GPU take torch tensors, so there every sampler is timed through torch."""
     is_wanted = implementation in (None, "triton") and all(map(importlib.util.find_spec, ("torch", "triton")))
-    return is_wanted and importlib.import_module("torch").cuda.is_available()
+    cuda = importlib.import_module("torch").cuda if is_wanted else None
+    return cuda.get_device_name() if cuda and cuda.is_available() else ""
 
 
 def format_table(timings: Sequence[Timing]) -> str:

@@ -32,9 +32,10 @@ class Task(NamedTuple):
         case = workloads.CASES.get(self.case)
         return case is not None and not case.num_outputs and not case.has_bad_words
 
-    def column(self, name: str) -> np.ndarray:  # [B]
-        values = [getattr(request, name) for request in self.requests["params"]]
-        return np.array(values, np.int32 if name == "top_k" else np.float32)
+    def columns(self) -> list[np.ndarray]:  # each [B]
+        dtypes = {"temperature": "float32", "top_k": "int32", "top_p": "float32", "min_p": "float32"}
+        params = self.requests["params"]
+        return [np.array([getattr(each, name) for each in params], dtype) for name, dtype in dtypes.items()]
 
 
 def tasks(
