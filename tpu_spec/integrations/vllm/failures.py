@@ -4,6 +4,7 @@ vLLM has no way for one row to fail. So the worker sends the row's `Status`, neg
 token, and the scheduler takes it out again.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,15 +43,12 @@ def marked(output: Any, drawn: Drawn, slot_of: Mapping[str, int]) -> Any:
             ready.sampled_token_ids[ready.req_id_to_index[req_id]][-1] = -int(statuses[row])
         return ready
 
-    return _Later(output, mark) if isinstance(output, AsyncModelRunnerOutput) else mark(output)
-
-
-class _Later(AsyncModelRunnerOutput):
-    def __init__(self, output: Any, then: Callable[[Any], Any]) -> None:
-        self._output, self._then = output, then
-
-    def get_output(self) -> Any:
-        return self._then(self._output.get_output())
+    if not isinstance(output, AsyncModelRunnerOutput):
+        return mark(output)
+    # Ray's executor and disaggregation resolve only the runner's own class. A copy makes no reference cycle.
+    later = copy.copy(output)
+    later.get_output = lambda: mark(output.get_output())
+    return later
 
 
 def _update_from_output(
