@@ -147,7 +147,8 @@ def test_the_tpu_kernel_reads_the_context_as_xla_does():
 
     def read(kind):
         attention = kind(keys_per_step=8, **sizes)
-        cache = attention.write(jnp.full(attention.cache_shape(24, 4).shape, jnp.nan), keys, values, slots)
+        nans = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan), attention.cache_shape(24, 4))
+        cache = attention.write(nans, keys, values, slots)
         return attention.read_context(rows, cache, jnp.asarray(tables), first_keys, lengths)
 
     expected = jax.jit(read, static_argnums=0)(ContextAttention)

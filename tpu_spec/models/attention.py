@@ -85,54 +85,62 @@ class PagedAttention:
         batch: PagedBatch,
         window: int | None,
     ) -> tuple[jax.Array, Any]:  # like `queries`, and the cache with these keys and values written in place
-        cache = _write(cache[0], keys, batch.slot_mapping), _write(cache[1], values, batch.slot_mapping)
-        return _attend(queries, cache[0], cache[1], batch, window, self.keys_per_step), cache
-
-
-def _write(cache: jax.Array, entries: jax.Array, slot_mapping: jax.Array) -> jax.Array:
-    num_heads, num_blocks, block_size, head_dim = cache.shape
-    head_starts = jnp.arange(num_heads) * num_blocks * block_size
-    flat = cache.reshape(-1, head_dim)
-    rows = jnp.where(slot_mapping[:, :, None] < 0, len(flat), slot_mapping[:, :, None] + head_starts)
-    return flat.at[rows].set(entries.astype(cache.dtype), mode="drop").reshape(cache.shape)
-
-
-def _attend(
-    queries: jax.Array,
-    key_cache: jax.Array,
-    value_cache: jax.Array,
-    batch: PagedBatch,
-    window: int | None,
-    keys_per_step: int,
-) -> jax.Array:
-    """An online softmax over a few blocks at a time, as far as the longest sequence reaches."""
-    num_reqs, _, num_heads, group, head_dim = queries.shape
-    _, num_blocks, block_size, _ = key_cache.shape
-    blocks_per_step = min(max(keys_per_step // block_size, 1), batch.block_tables.shape[1])
-    tokens_per_step = blocks_per_step * block_size
-    lengths, rows = batch.sequence_lengths, as_rows(queries).astype(key_cache.dtype)
-    row_positions = jnp.repeat(batch.positions, group, axis=1)[:, :, None]
-
-    def add_blocks(step: Any, softmax: PartialSoftmax) -> PartialSoftmax:
-        blocks = jnp.take(
-            batch.block_tables, step * blocks_per_step + jnp.arange(blocks_per_step), axis=1, mode="clip"
+        cache = self.write(cache, keys, values, batch.slot_mapping)
+        positions = jnp.repeat(batch.positions, queries.shape[3], axis=1)
+        first_keys = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+        softmax = self.read_context(
+            as_rows(queries), cache, batch.block_tables, first_keys, batch.sequence_lengths, positions
         )
-        pages = blocks[:, None] + jnp.arange(num_heads)[:, None] * num_blocks
-        keys, values = (
-            jnp.take(cache.reshape(-1, block_size, head_dim), pages, axis=0, mode="clip").reshape(
-                num_reqs, num_heads, -1, head_dim
+        return softmax.result(queries), cache
+
+    def write(
+        self,
+        cache: Any,
+        keys: jax.Array,  # [B, Q, KV heads, D]
+        values: jax.Array,  # [B, Q, KV heads, D]
+        slot_mapping: jax.Array,  # i32[B, Q]
+    ) -> Any:
+        num_heads, num_blocks, block_size, head_dim = cache[0].shape
+        num_slots, slots = num_blocks * block_size, slot_mapping[:, :, None]
+        rows = jnp.where(slots < 0, num_heads * num_slots, slots + jnp.arange(num_heads) * num_slots)
+        return tuple(
+            x.reshape(-1, head_dim).at[rows].set(entries.astype(x.dtype), mode="drop").reshape(x.shape)
+            for x, entries in zip(cache, (keys, values), strict=True)
+        )
+
+    def read_context(
+        self,
+        rows: jax.Array,  # [B, KV heads, rows, D]
+        cache: Any,
+        block_tables: jax.Array,  # i32[B, P]
+        first_keys: jax.Array,  # i32[B, rows]: the first position that each row sees, ascending
+        lengths: jax.Array,  # i32[B]
+        last_keys: jax.Array | None = None,  # i32[B, rows]; by default every row sees to the end
+    ) -> PartialSoftmax:
+        """An online softmax over a few blocks at a time, as far as the longest sequence reaches."""
+        num_heads, num_blocks, block_size, head_dim = cache[0].shape
+        blocks_per_step = min(max(self.keys_per_step // block_size, 1), block_tables.shape[1])
+        tokens_per_step = blocks_per_step * block_size
+        last = lengths[:, None] - 1 if last_keys is None else last_keys
+
+        def add_blocks(step: Any, softmax: PartialSoftmax) -> PartialSoftmax:
+            columns = step * blocks_per_step + jnp.arange(blocks_per_step)
+            blocks = jnp.take(block_tables, columns, axis=1, mode="clip")
+            pages = blocks[:, None] + jnp.arange(num_heads)[None, :, None] * num_blocks
+            keys, values = (
+                jnp.take(x.reshape(-1, block_size, head_dim), pages, axis=0, mode="clip").reshape(
+                    len(rows), num_heads, -1, head_dim
+                )
+                for x in cache
             )
-            for cache in (key_cache, value_cache)
-        )
-        positions = step * tokens_per_step + jnp.arange(tokens_per_step)
-        # Past a sequence's end lies what earlier requests left, and a weight of 0 would not cancel a NaN.
-        values = jnp.where((positions < lengths[:, None])[:, None, :, None], values, 0)
-        is_visible = positions <= row_positions
-        if window is not None:
-            is_visible &= positions > row_positions - window
-        return softmax.extended(rows, keys, values, is_visible, layout="bhtd")
+            positions = step * tokens_per_step + jnp.arange(tokens_per_step)[None, None]
+            # Past a sequence's end lies what earlier requests left, and a weight of 0 would not cancel a NaN.
+            values = jnp.where((positions < lengths[:, None, None])[..., None], values, 0)
+            is_visible = (positions >= first_keys[:, :, None]) & (positions <= last[:, :, None])
+            return softmax.extended(rows, keys, values, is_visible, layout="bhtd")
 
-    empty = PartialSoftmax.empty(rows)
-    if blocks_per_step == batch.block_tables.shape[1]:
-        return add_blocks(0, empty).result(queries)
-    return lax.fori_loop(0, -(-lengths.max() // tokens_per_step), add_blocks, empty).result(queries)
+        empty, end = PartialSoftmax.empty(rows), lengths.max()
+        if blocks_per_step == block_tables.shape[1]:
+            return add_blocks(0, empty)
+        start = jnp.where(lengths > 0, first_keys[:, 0], end).min()
+        return lax.fori_loop(start // tokens_per_step, -(-end // tokens_per_step), add_blocks, empty)

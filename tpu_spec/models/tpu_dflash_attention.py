@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from tpu_spec.models import parallel
 from tpu_spec.models.attention import LOWEST_SCORE, PartialSoftmax, precision_for
 from tpu_spec.models.dflash_attention import ContextAttention
 
@@ -19,11 +20,26 @@ _BUFFER_BYTES = 2 << 20  # of which there are two
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TpuContextAttention(ContextAttention):
+    """One layer's cache is [blocks, block size, KV heads x 2 x D]: each head's key, then its value."""
+
+    cache_head_axis = 2
+
     @property
     def stored_head_dim(self) -> int:
         return -(-self.head_dim // _LANES) * _LANES
 
-    def read_context(
+    def cache_shape(self, num_blocks: int, block_size: int) -> Any:
+        shape = (num_blocks, block_size, self.num_kv_heads * 2 * self.stored_head_dim)
+        return parallel.joined(jax.ShapeDtypeStruct(shape, self.dtype), self.mesh, self.cache_head_axis)
+
+    def write(self, cache: Any, keys: jax.Array, values: jax.Array, slot_mapping: jax.Array) -> Any:
+        flat = cache.reshape(-1, cache.shape[2])
+        entries = jnp.stack([keys, values], axis=3).astype(cache.dtype)
+        entries = jnp.pad(entries, [(0, 0)] * 4 + [(0, self.stored_head_dim - self.head_dim)])
+        slots = jnp.where(slot_mapping < 0, len(flat), slot_mapping).reshape(-1)
+        return flat.at[slots].set(entries.reshape(len(slots), -1), mode="drop").reshape(cache.shape)
+
+    def read_context(  # type: ignore[override]  # it is never causal
         self, rows: jax.Array, cache: Any, block_tables: jax.Array, first_keys: jax.Array, lengths: jax.Array
     ) -> PartialSoftmax:
         num_reqs, num_heads, num_rows, head_dim = rows.shape

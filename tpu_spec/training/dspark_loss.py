@@ -54,7 +54,7 @@ class _AnchoredAttention(ContextAttention):
     Its cache is the rows' keys and values, [B, T, KV heads, D] each, and what each block sees, bool[B, A, T].
     """
 
-    def read_context(
+    def read_context(  # type: ignore[override]  # it is never causal
         self, rows: jax.Array, cache: Any, block_tables: jax.Array, first_keys: jax.Array, lengths: jax.Array
     ) -> PartialSoftmax:
         keys, values, is_visible = cache

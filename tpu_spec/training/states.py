@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.models.attention import PagedAttention, precision_for
+from tpu_spec.models.attention import PagedAttention, PartialSoftmax, as_rows
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
 from tpu_spec.models.layers import indexed_dtype
@@ -29,18 +29,15 @@ class _PackedAttention(PagedAttention):
         width = queries.shape[1]
         reach = batch.positions if window is None else jnp.minimum(batch.positions, window - 1)
         keys, values = (x.swapaxes(1, 2).astype(self.dtype) for x in (keys, values))
-        options: Any = {"precision": precision_for(self.dtype), "preferred_element_type": jnp.float32}
 
         def attend(start: jax.Array) -> jax.Array:
-            rows, own_reach = (
+            own, own_reach = (
                 jax.lax.dynamic_slice_in_dim(x, start, WIDTH_MULTIPLE, 1) for x in (queries, reach)
             )
             distances = start + jnp.arange(WIDTH_MULTIPLE)[None, :, None] - jnp.arange(width)[None, None]
             is_visible = (distances >= 0) & (distances <= own_reach[:, :, None])
-            scores = jnp.einsum("bqhgd,bhtd->bhqgt", rows.astype(self.dtype), keys, **options)
-            scores = jnp.where(is_visible[:, None, :, None], scores * self.head_dim**-0.5, -jnp.inf)
-            shares = jax.nn.softmax(scores).astype(self.dtype)
-            return jnp.einsum("bhqgt,bhtd->bqhgd", shares, values, **options).astype(queries.dtype)
+            is_visible, rows = jnp.repeat(is_visible, own.shape[3], axis=1), as_rows(own)
+            return PartialSoftmax.empty(rows).extended(rows, keys, values, is_visible, "bhtd").result(own)
 
         mixed = jax.lax.map(attend, jnp.arange(0, width, WIDTH_MULTIPLE))
         return mixed.swapaxes(0, 1).reshape(queries.shape), cache

@@ -48,11 +48,11 @@ class DFlashSpeculator(Speculator):
         draw = functools.partial(self._draw, params, cache, step, sampler, num_drafts)
         return lax.fori_loop(0, num_passes, lambda *_: draw(), drafts), cache
 
-    def _write_context(self, params: DFlashWeights, cache: Any, step: TargetStep) -> list[jax.Array]:
+    def _write_context(self, params: DFlashWeights, cache: Any, step: TargetStep) -> list[Any]:
         """Rejected positions are written too. They lie past the context's end until they are overwritten."""
         config, mesh = self._config, self._mesh
 
-        def write(projection: Linear, key_norm: Any, cache: jax.Array, context: jax.Array, batch: Any) -> Any:
+        def write(projection: Linear, key_norm: Any, cache: Any, context: jax.Array, batch: Any) -> Any:
             entries = model.context_keys_and_values(config, projection, key_norm, context, batch.positions)
             return self._attention.write(cache, *entries, batch.slot_mapping)
 
