@@ -379,7 +379,7 @@ def test_no_line_ends_a_job_whatever_it_raises(engine, job, monkeypatch):
     def render_chat(*_, **__):
         raise RuntimeError("a\nbug")
 
-    monkeypatch.setattr(engine.tokenizer, "render_chat", render_chat)
+    monkeypatch.setattr(engine.tokenizer.chat_templates, "render", render_chat)
     assert [result["error"] for result in job(REQUESTS[1:])] == ["Line 1: RuntimeError: a bug", None, None]
 
 

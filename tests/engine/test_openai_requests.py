@@ -41,7 +41,7 @@ def prompt_of(tokenizer):
     def read(*messages, template=ANY_ROLE, **fields):
         line = from_openai({"messages": [*messages] or [USER]} | fields)
         flags = {"chat_template_kwargs": {"chat_template": template}}
-        return tokenizer.decode(read_request(line, flags, engine).prompt)
+        return tokenizer.decode(read_request(line, flags, engine)[0])
 
     return read
 
@@ -97,7 +97,7 @@ def test_empty_tools_are_none_and_reasoning_effort_sets_thinking(prompt_of):
 
 @pytest.mark.parametrize(("template", "takes_parts"), CONTENT_LOOPS.items())
 def test_a_template_that_loops_over_content_gets_parts(tokenizer, template, takes_parts):
-    assert tokenizer.chat_template_features({"chat_template": template}).takes_parts == takes_parts
+    assert tokenizer.chat_templates.features({"chat_template": template}).takes_parts == takes_parts
 
 
 def test_parts_and_keys_that_the_template_names_reach_it(prompt_of):

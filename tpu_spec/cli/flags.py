@@ -5,7 +5,7 @@ import dataclasses
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tpu_spec.compilation import compile_cache
@@ -20,6 +20,17 @@ from tpu_spec.sampler.backends.choice import IMPLEMENTATIONS
 
 MODEL_HELP = "a Hugging Face Hub name or a folder"
 DRAFT_HELP = "a draft head's or a smaller model's name or folder; ngram; suffix; suffix+NAME for both; mtp"
+_LOADING_OPTIONS = ("draft_config", "dtype", "tensor_parallel_size", "generation_config")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+
+
+JSON_VALUE: dict[str, Any] = {"type": _json, "metavar": "JSON"}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +55,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
     """All but --draft, -k and --method, of which a benchmark takes several values."""
     add = parser.add_argument_group("engine").add_argument
-    add("--draft-config", type=_json, metavar="JSON", help="settings that replace the draft's own")
+    add("--draft-config", **JSON_VALUE, help="settings that replace the draft's own")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, bfloat16 elsewhere")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and output (default 2048)")
     add("--max-num-seqs", type=int, metavar="N", help="requests at once (default 8, or 1 for one prompt)")
@@ -57,7 +68,7 @@ def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
     add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
-    add("--capacities", type=_json, metavar="JSON", help="room per request, as in '{\"max_logprobs\": 64}'")
+    add("--capacities", **JSON_VALUE, help="room per request, as in '{\"max_logprobs\": 64}'")
     add("--cache-dir", metavar="FOLDER", help="for compiled programs (default ~/.cache/tpu-spec)")
     add("--tensor-parallel-size", type=int, metavar="N", help="chips to spread the model over (default 1)")
 
@@ -77,7 +88,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         Sequence[int]: {"type": _ids, "metavar": "IDS"},
     }
     for name, parameter in PARAMETERS.items():
-        form = by_type.get(parameter.value_type, {"type": _json, "metavar": "JSON"})
+        form = by_type.get(parameter.value_type, JSON_VALUE)
         add(f"--{name.replace('_', '-')}", help=parameter.help, **form)
 
 
@@ -99,18 +110,16 @@ def join_hosts(arguments: argparse.Namespace) -> None:
 
 def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -> dict[str, Any]:
     """Returns the keyword arguments of `Engine.from_pretrained`."""
-    options = _given(arguments, EngineConfig)
+    options = _given(arguments, [*(x.name for x in dataclasses.fields(EngineConfig)), *_LOADING_OPTIONS])
     if "capacities" in options:
         known = [field.name for field in dataclasses.fields(Capacities)]
         if not isinstance(options["capacities"], dict) or options["capacities"].keys() - known:
             raise ValueError(f"--capacities must be a JSON object with some of: {', '.join(known)}.")
         options["capacities"] = Capacities(**options["capacities"])
-    draft = parse_draft(arguments.draft)
-    if needs_draft and draft is None and (unused := options.keys() & {"method", "num_speculative_tokens"}):
+    if (draft := parse_draft(arguments.draft)) is not None:
+        options["draft"] = draft
+    elif needs_draft and (unused := options.keys() & {"method", "num_speculative_tokens"}):
         warnings.warn(f"--{min(unused).replace('_', '-')} has no effect without --draft.", stacklevel=2)
-    names = ("draft_config", "dtype", "tensor_parallel_size", "generation_config")
-    loading = {name: getattr(arguments, name, None) for name in names}
-    options |= {name: value for name, value in (loading | {"draft": draft}).items() if value is not None}
     return {"cache_dir": compile_cache.default_folder()} | options
 
 
@@ -131,21 +140,13 @@ def parse_k(text: str) -> int | str:
 
 def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the fields of `SamplingParams` that were given, once they are known to be valid."""
-    fields = _given(arguments, SamplingParams)
+    fields = _given(arguments, PARAMETERS)
     SamplingParams(**fields)
     return fields
 
 
-def _given(arguments: argparse.Namespace, fields_of: Any) -> dict[str, Any]:
-    values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(fields_of)}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+def _given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def _ids(text: str) -> list[int]:

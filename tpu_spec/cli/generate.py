@@ -1,9 +1,7 @@
 """Answers a prompt, or a file of them."""
 
 import argparse
-import contextlib
 import dataclasses
-import json
 import sys
 import time
 from pathlib import Path
@@ -18,9 +16,13 @@ from tpu_spec.jobs.identity import JobIdentity
 from tpu_spec.jobs.job import run_job
 from tpu_spec.jobs.json_lines import to_json
 from tpu_spec.jobs.request import read_request
+from tpu_spec.metadata.params import PARAMETERS
 from tpu_spec.models.checkpoint import read_json
+from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.devices import check_same_on_every_host
 from tpu_spec.runtime.engine import Engine
+
+_ONLY_IN_JSON = ("logprobs", "n", "prompt_logprobs")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add(
         "--chat-template-kwargs",
-        type=_json_object,
-        metavar="JSON",
+        **flags.JSON_VALUE,
         help="the template's variables, as in '{\"enable_thinking\": false}'",
     )
     add("--json", action="store_true", help="print one JSON object when done")
@@ -50,8 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     fields, options = flags.sampling_fields(arguments), flags.engine_options(arguments)
     if arguments.raw:
         fields["raw"] = True
-    if arguments.chat_template_kwargs:
-        fields["chat_template_kwargs"] = arguments.chat_template_kwargs
+    if variables := Settings(vars(arguments), "The command").nested("chat_template_kwargs").values:
+        fields["chat_template_kwargs"] = variables
     if arguments.json_schema:
         fields["json_schema"] = read_json(arguments.json_schema)
     flags.join_hosts(arguments)
@@ -60,22 +61,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.input is None:
         _answer_prompt(arguments, fields, options)
         return 0
-
-    def load_engine() -> Engine:
-        # The job reads ahead by the number of slots, which is never meant to fill the queue.
-        return _load(arguments.model, options | {"max_queue_len": sys.maxsize})
-
     output = None if str(arguments.output) == "-" else arguments.output
     job = JobIdentity(defaults=fields, model=arguments.model, engine_options=options)
-    run_job(job, arguments.input, output, load_engine)
+    # The job reads ahead by the number of slots, which is never meant to fill the queue.
+    run_job(job, arguments.input, output, lambda: _load(job.model, options | {"max_queue_len": sys.maxsize}))
     return 0
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object.")
 
 
 def _load(model: str, options: dict[str, Any]) -> Engine:
@@ -84,12 +74,9 @@ def _load(model: str, options: dict[str, Any]) -> Engine:
 
 
 def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], options: dict[str, Any]) -> None:
-    only_in_json = fields.keys() & {"logprobs", "prompt_logprobs"} | (
-        {"n"} if fields.get("n", 1) > 1 else set()
-    )
-    if only_in_json and not arguments.json:
-        flag = min(only_in_json).replace("_", "-")
-        raise ValueError(f"--{flag} shows only in the output of --json. Add that flag.")
+    for name in () if arguments.json else _ONLY_IN_JSON:
+        if fields.get(name) not in (None, PARAMETERS[name].default):
+            raise ValueError(f"--{name.replace('_', '-')} shows only in the output of --json. Add that flag.")
     if arguments.output:
         raise ValueError("--output takes the results of --input. For one prompt, redirect standard output.")
     text = sys.stdin.read().removeprefix("\ufeff") if arguments.prompt == "-" else arguments.prompt
@@ -109,9 +96,8 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
     seconds, output = time.perf_counter() - started, update.output
     assert output is not None, "a request's last update holds its output"
 
-    samples = output.outputs or [output]
-    count = sum(len(sample.token_ids) for sample in samples)
     stats = engine.stats()
+    count = stats.num_output_tokens
     if arguments.json:
         figures = {
             "tokens_per_second": count / seconds,
@@ -126,7 +112,7 @@ def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], option
             f" {stats.tokens_per_step:.2f} tokens per target step, {len(compiles)} compiles after warm-up",
             file=sys.stderr,
         )
-    if error := next((sample.error for sample in samples if sample.error), None):
+    if error := next((sample.error for sample in output.outputs if sample.error), None):
         raise ValueError(error)
 
 

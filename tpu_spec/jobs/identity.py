@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from tpu_spec.jobs.json_lines import Line
-from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.jobs.openai_request import from_openai, without_nulls
 from tpu_spec.jobs.results import Earlier, RunSettings
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.generation_config import sampling_defaults
@@ -39,15 +39,22 @@ class JobIdentity:
             generation_config=sampling_defaults(self.model, options.get("generation_config", "auto")),
         )
 
-    def fingerprint(self, line: Line, has_failed: bool) -> str:
-        return self._fingerprint(self._request(line), self.model, line, has_failed)
+    def fingerprint(self, line: Line, has_failed: bool, model: str | None = None) -> str:
+        """Users' files hold these, so the formula for a result without an error must never change."""
+        try:
+            request: Any = {**self.defaults, **without_nulls(line.parse())}
+        except ValueError:
+            request = line.text
+        cause: tuple[Any, ...] = ()
+        if has_failed:  # an error names its line, and a higher limit or another template may remove it
+            run = self.settings
+            cause = (line.number, self.engine_options, run.checkpoint, run.generation_config)
+        text = json.dumps([request, model or self.model, cause], sort_keys=True, default=repr)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def answers(self, result: Earlier, line: Line, model_names: Sequence[str]) -> bool:
         """An error no longer does once its line, the model or an option has changed."""
-        request, has_failed = self._request(line), bool(result.error)
-        return result.fingerprint is not None and any(
-            result.fingerprint == self._fingerprint(request, name, line, has_failed) for name in model_names
-        )
+        return any(result.fingerprint == self.fingerprint(line, bool(result.error), x) for x in model_names)
 
     def conflict(self, earlier: Sequence[RunSettings], lines: Iterable[Line]) -> str | None:
         """Says why this run cannot add to the results of those runs, of which the latest is last."""
@@ -94,18 +101,3 @@ class JobIdentity:
         longest = self.engine_options.get("max_model_len", EngineConfig.max_model_len)
         limits = {"top_k": max(params.top_k, 0), "max_tokens": min(params.max_tokens or longest, longest)}
         return dataclasses.asdict(params) | limits
-
-    def _request(self, line: Line) -> Any:
-        try:
-            return dict(self.defaults) | {name: x for name, x in line.parse().items() if x is not None}
-        except ValueError:
-            return line.text
-
-    def _fingerprint(self, request: Any, model: str, line: Line, has_failed: bool) -> str:
-        """Users' files hold these, so the formula for a result without an error must never change."""
-        cause: tuple[Any, ...] = ()
-        if has_failed:  # an error names its line, and a higher limit or another template may remove it
-            run = self.settings
-            cause = (line.number, self.engine_options, run.checkpoint, run.generation_config)
-        text = json.dumps([request, model, cause], sort_keys=True, default=repr)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]

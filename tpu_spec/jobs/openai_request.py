@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpu_spec.jobs.request_keys import refuse_unknown, warn_unused
-from tpu_spec.jobs.spelt_values import with_spelt_values_read
+from tpu_spec.jobs.spelt_values import read_spelt
 from tpu_spec.metadata.params import PARAMETERS
 from tpu_spec.models.settings import Settings
 
@@ -50,15 +50,24 @@ OPENAI_FIELDS = (
     *_BATCH_FIELDS, *_INERT_FIELDS, *_OLDER_TOOL_FIELDS, *_FIXED_FIELDS, *_TEMPLATE_FIELDS,
     *_SCHEMA_FIELDS[1:], "extra_body", "max_completion_tokens", "top_logprobs",
 )  # fmt: skip
+_VALUE_TYPES = {
+    **{name: type(x) for name, values in _FIXED_FIELDS.items() for x in values if isinstance(x, int)},
+    **{name: parameter.value_type for name, parameter in PARAMETERS.items()},
+    **dict.fromkeys(["max_completion_tokens", "top_logprobs"], int),
+    **dict.fromkeys(["add_generation_prompt", "add_special_tokens", "continue_final_message", "raw"], bool),
+}
 _MIN_TEMPERATURE, _MAX_BIAS = 0.01, 100
 
 
 def from_openai(record: Mapping[str, Any]) -> dict[str, Any]:
     """Other fields pass as they are. A value of None turns off the flag of that name."""
-    fields = _without_nulls(record)
+    fields = without_nulls(record)
     if is_batch_line := bool(fields.keys() & _BATCH_FIELDS):
         fields = _from_batch_line(fields)
-    fields = with_spelt_values_read(_with_inner(fields, "extra_body"))
+    fields = {
+        name: read_spelt(value, _VALUE_TYPES.get(name, str))
+        for name, value in _with_inner(fields, "extra_body").items()
+    }
     # To vLLM these say "none".
     fields = {name: x for name, x in fields.items() if (name, x) not in (("seed", -1), ("tools", []))}
     if "tools" not in fields:
@@ -92,12 +101,12 @@ def _from_batch_line(line: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"prompt holds {len(prompt)} prompts. Give each a line of its own.")
         prompt = prompt[0]
     if isinstance(prompt, list) and "prompt_token_ids" not in fields:
-        return _without_nulls(fields | {"prompt": None, "prompt_token_ids": prompt})
+        return without_nulls(fields | {"prompt": None, "prompt_token_ids": prompt})
     return {"raw": True} | fields | {"prompt": prompt}
 
 
 def _with_inner(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    inner = _without_nulls(Settings(fields, "It").nested(name).values)
+    inner = without_nulls(Settings(fields, "It").nested(name).values)
     outer = {key: value for key, value in fields.items() if key != name}
     if twice := inner.keys() & outer.keys():
         raise ValueError(f"It gives {min(twice)!r} twice, in {name} and beside it.")
@@ -135,7 +144,7 @@ def _template_variables(request: Settings) -> dict[str, Any]:
 
 
 def _logprobs(request: Settings) -> dict[str, Any]:
-    wanted, count = request.get("logprobs"), request.integer("top_logprobs", 0, low=0)
+    wanted, count = read_spelt(request.get("logprobs"), bool), request.integer("top_logprobs", 0, low=0)
     if count and wanted != 1:
         request.refuse("top_logprobs", 'needs "logprobs": true')
     return {"logprobs": count if wanted else None} if count or isinstance(wanted, bool) else {}
@@ -154,7 +163,7 @@ def _schema_under(request: Settings, name: str) -> Any:
     if name not in ("response_format", "structured_outputs"):
         return _unwrapped(name, request.get(name))
     wanted = request.nested(name)
-    given = _without_nulls(wanted.values)
+    given = without_nulls(wanted.values)
     if name == "response_format":
         kind = wanted.choice("type", None, ("text", "json_object", "json_schema"))
         if kind == "json_schema":
@@ -181,10 +190,10 @@ def _unwrapped(where: str, schema: Any) -> Any:
             raise ValueError(f'{where} must have its schema under "json_schema".')
     for key in ("json_schema", "schema"):
         if schema.get(key) is not None:
-            refuse_unknown(_without_nulls(schema), (key, "name", "description", "strict"), where)
+            refuse_unknown(without_nulls(schema), (key, "name", "description", "strict"), where)
             return _unwrapped(f"{where}.{key}", schema[key])
     return schema
 
 
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tpu_spec.jobs.openai_chat import chat_prompt
-from tpu_spec.jobs.openai_request import OPENAI_FIELDS
+from tpu_spec.jobs.openai_request import OPENAI_FIELDS, without_nulls
 from tpu_spec.jobs.request_keys import refuse_unknown
 from tpu_spec.metadata.params import PARAMETERS, SamplingParams
 from tpu_spec.models.settings import Settings
@@ -18,16 +18,12 @@ _OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_spe
 FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *PARAMETERS, *OPENAI_FIELDS)
 
 
-class RequestArguments(NamedTuple):
-    prompt: Any
-    params: SamplingParams
-    grammar: Grammar | None
-
-
-def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine) -> RequestArguments:
+def read_request(
+    own: Mapping[str, Any], defaults: Mapping[str, Any], engine: Engine
+) -> tuple[Any, SamplingParams, Grammar | None]:
     """`own`, from `from_openai`, takes precedence over the flags' `defaults`, and those over the model's."""
     refuse_unknown(own, FIELDS)
-    fields = {name: value for name, value in {**defaults, **own}.items() if value is not None}
+    fields = without_nulls({**defaults, **own})
     sampling = {name: fields[name] for name in PARAMETERS if name in fields}
     params = dataclasses.replace(engine.default_sampling_params, **sampling)
     grammar = _grammar(engine, fields["json_schema"]) if "json_schema" in fields else None
@@ -37,26 +33,23 @@ def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any], engine: En
     if prompt is None:
         if own.get("raw"):
             raise ValueError("raw is for a prompt. messages always go through the chat template.")
-        return RequestArguments(_chat_prompt(fields, defaults, engine), params, grammar)
-    if unused := [name for name in _CHAT_FIELDS if own.get(name)]:
+        prompt = _chat_prompt(fields, defaults, engine)
+    elif unused := [name for name in _CHAT_FIELDS if own.get(name)]:
         raise ValueError(f"{unused[0]} is for the chat template, which this prompt does not go through.")
-    return RequestArguments(prompt, params, grammar)
+    return prompt, params, grammar
 
 
 def _plain_prompt(fields: Mapping[str, Any], engine: Engine) -> Any:
     """Returns None for a chat."""
-    given, is_raw = [name for name in _PROMPT_FIELDS if name in fields], fields.get("raw", False)
+    request = Settings(fields, "It")
+    given, is_raw = [name for name in _PROMPT_FIELDS if name in fields], request.flag("raw")
     if len(given) != 1:
         raise ValueError(f"It must have exactly one of the fields {', '.join(_PROMPT_FIELDS)}.")
-    if not isinstance(is_raw, bool):
-        raise ValueError(f"raw must be true or false, not {is_raw!r}.")
     name, prompt, tokenizer = given[0], fields[given[0]], engine.tokenizer
     if name == "messages":
         return None
     if name == "prompt_token_ids":
-        if not isinstance(prompt, list):
-            raise ValueError("prompt_token_ids must be a list of ids.")
-        return prompt
+        return request.checked(name, None, "a list of ids", lambda x: isinstance(x, list))
     if not isinstance(prompt, str):
         raise ValueError('prompt must be a text. A chat goes under "messages", ids under "prompt_token_ids".')
     return prompt if is_raw or not (tokenizer and tokenizer.has_chat_template) else None

@@ -5,14 +5,13 @@ import contextlib
 import dataclasses
 import fcntl
 import json
-import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from tpu_spec.jobs.files import naming
+from tpu_spec.jobs.files import naming, write_atomically
 from tpu_spec.jobs.json_lines import to_json
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.migrations import RESULT_FORMAT, UnknownFormatError, upgrade_result
@@ -44,14 +43,6 @@ class Earlier(NamedTuple):
     error: str | None
 
 
-class _Record(NamedTuple):
-    request: int  # its index
-    result: Earlier
-    settings: RunSettings
-    line: bytes
-    end: int  # in the file
-
-
 class Results:
     def __init__(self, path: Path | None) -> None:
         """Opens the file, or for None standard output."""
@@ -64,10 +55,10 @@ class Results:
         try:
             self._file = self._open_locked(path)
             size = 0
-            for record in self._read():
-                self.earlier[record.request], size = record.result, record.end
-                if not record.result.error and [record.settings] != self.runs[-1:]:
-                    self.runs.append(record.settings)
+            for index, result, settings, _ in self._read():
+                self.earlier[index], size = result, self._file.tell()
+                if not result.error and [settings] != self.runs[-1:]:
+                    self.runs.append(settings)
             self._file.truncate(size)
         except BaseException:
             self.close()
@@ -89,16 +80,10 @@ class Results:
         if not indices or self._path is None:
             return
         path = self._path.resolve()
-        partial = path.with_name(f"{path.name}.partial")
-        file = self._open_locked(partial)
-        with naming(partial):
-            file.truncate(0)
-            file.writelines(record.line for record in self._read() if record.request not in indices)
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(path, partial)
-        partial.replace(path)
-        self._file = file
+        with write_atomically(path) as partial:
+            partial.writelines(line for index, *_, line in self._read() if index not in indices)
+            self._file = self._open_locked(Path(partial.name))  # before another job can find it
+            shutil.copymode(path, partial.name)
         self.earlier = {index: result for index, result in self.earlier.items() if index not in indices}
 
     def _open_locked(self, path: Path) -> BinaryIO:
@@ -113,11 +98,10 @@ class Results:
             pass
         return file
 
-    def _read(self) -> Iterator[_Record]:
+    def _read(self) -> Iterator[tuple[int, Earlier, RunSettings, bytes]]:
+        """Yields each result with its request's index, its run's settings and its line."""
         self._file.seek(0)
-        end = 0
         for number, line in enumerate(self._file, start=1):
-            end += len(line)
             if not (text := line.removeprefix(codecs.BOM_UTF8).rstrip(_PADDING)):
                 continue
             if not line.endswith(b"\n") and _START.startswith(text[: len(_START)]):
@@ -132,4 +116,4 @@ class Results:
                 raise ValueError(
                     f"{self._path}, line {number}, is not a result. Delete it, or use another --output."
                 ) from None
-            yield _Record(index, result, settings, line, end)
+            yield index, result, settings, line

@@ -26,22 +26,20 @@ _CUT = "\N{OBJECT REPLACEMENT CHARACTER}end of the message\N{OBJECT REPLACEMENT 
 class ChatTemplates:
     """Most checkpoints have one template, "default". Some name more, such as "tool_use"."""
 
-    def __init__(self, folder: Path, tokenizer_config: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: dict[str, str]) -> None:
         files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
         if (default := folder / "chat_template.jinja").is_file():
             files = {"default": default} | files
-        self._folder = folder
+        self._folder, self._defaults = folder, named_tokens | {"tools": None, "documents": None}
         self._sources = {name: read_text(path) for name, path in files.items()} or _sources_in(
-            tokenizer_config.get("chat_template"), folder / "tokenizer_config.json"
+            config.get("chat_template"), folder / "tokenizer_config.json"
         )
-
-    @property
-    def has_default(self) -> bool:
-        return "default" in self._sources
+        self.has_default = "default" in self._sources
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Returns the template's text for these very messages. `tools` is one of the variables."""
         chat = as_json(messages, "messages")
-        variables = {"tools": None, "documents": None} | as_json(variables, "chat_template_kwargs")
+        variables = self._defaults | as_json(variables, "chat_template_kwargs")
         options = Settings(variables, "The request")
         continues = options.flag("continue_final_message")
         opens_turn = options.flag("add_generation_prompt", not continues)

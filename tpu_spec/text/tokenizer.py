@@ -11,7 +11,6 @@ import tokenizers
 from tpu_spec.models.checkpoint import read_json, read_text
 from tpu_spec.models.settings import Settings, is_integer
 from tpu_spec.text.chat_template import ChatTemplates, read_chat
-from tpu_spec.text.template_features import TemplateFeatures
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -32,7 +31,8 @@ class Tokenizer:
         # As in `transformers`, the older file takes precedence only beside a config of the older kind.
         tokens = legacy | config if "added_tokens_decoder" in config else config | legacy
         self._named_tokens = _named_tokens(tokens)
-        self._templates = ChatTemplates(folder, config)
+        self.chat_templates = ChatTemplates(folder, config, self._named_tokens)
+        self.has_chat_template = self.chat_templates.has_default
         _add_tokens(self.backend, Settings(tokens, str(folder / "tokenizer_config.json")))
 
     def encode(
@@ -78,31 +78,19 @@ class Tokenizer:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must map the template's variables to their values.")
         variables = {**(chat_template_kwargs or {}), **variables}
-        text = self.render_chat(
-            read_chat(messages), variables if tools is None else variables | {"tools": tools}
-        )
+        variables |= {} if tools is None else {"tools": tools}
+        text = self.chat_templates.render(read_chat(messages), variables)
         return self.encode(text, max_model_len=max_model_len, add_special_tokens=False)
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Returns the template's text for these very messages. `tools` is one of the variables."""
-        return self._templates.render(messages, {**self._named_tokens, **variables})
-
-    def chat_template_features(self, variables: Mapping[str, Any]) -> TemplateFeatures:
-        return self._templates.features(variables)
 
     def encode_unfinished_message(self, text: str) -> list[int]:
         """Returns a chat that breaks off inside the user's message, for the model to complete."""
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        chat = self.render_chat(read_chat(text + marker), {})
+        chat = self.chat_templates.render(read_chat(text + marker), {})
         return self.encode(chat.partition(marker)[0], add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text, without special tokens."""
         return self.backend.decode(list(token_ids), skip_special_tokens=True)
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._templates.has_default
 
     @property
     def eos_token_id(self) -> int | None:

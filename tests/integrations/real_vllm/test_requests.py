@@ -156,7 +156,7 @@ def test_generated_conversations_give_vllms_prompt(renderer, read, name):
 
     async def compare(line):
         _, (expected,) = await server.render_chat(ChatCompletionRequest(**copy.deepcopy(line)))
-        actual, decode = read(line, chat_template_kwargs=flag).prompt, renderer.tokenizer.decode
+        actual, decode = read(line, chat_template_kwargs=flag)[0], renderer.tokenizer.decode
         assert decode(actual) == decode(expected["prompt_token_ids"]), json.dumps(line)
 
     async def compare_all():
@@ -200,7 +200,7 @@ def test_sampling_fields_have_vllms_values_or_are_refused_as_there(read, fields)
         with pytest.raises(ValueError, match=name):
             read(line)
         return
-    for name, value in dataclasses.asdict(read(line).params).items():
+    for name, value in dataclasses.asdict(read(line)[1]).items():
         theirs = getattr(expected, name, None)
         assert (list(value) if isinstance(value, tuple) else value) == (None if theirs == [] else theirs), (
             name
