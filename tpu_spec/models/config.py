@@ -2,24 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tpu_spec.models.rope import Rope
 from tpu_spec.models.settings import Settings
 
-
-class _Family(NamedTuple):
-    architecture: str
-    context_length: int  # where the config gives none
-
-
+# Each `model_type`, with its context length where the config gives none.
 FAMILIES = {
-    "llama": _Family("LlamaForCausalLM", 2048),
-    "mimo": _Family("MiMoForCausalLM", 32_768),  # Qwen2, with MTP layers
-    "ministral": _Family("MinistralForCausalLM", 131_072),  # Mistral, with `layer_types`
-    "mistral": _Family("MistralForCausalLM", 131_072),
-    "qwen2": _Family("Qwen2ForCausalLM", 32_768),
-    "qwen3": _Family("Qwen3ForCausalLM", 32_768),
+    "llama": 2048,
+    "mimo": 32_768,  # Qwen2, with MTP layers
+    "ministral": 131_072,  # Mistral, with `layer_types`
+    "mistral": 131_072,
+    "qwen2": 32_768,
+    "qwen3": 32_768,
 }
 # Options that change the mathematics, with the values that this code implements.
 FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -65,9 +60,8 @@ class LlamaConfig:
         """`file` is what errors call the config."""
         settings = Settings(config, file)
         family = settings.choice("model_type", None, FAMILIES)
-        known = [other.architecture.lower() for other in FAMILIES.values()]
-        if any(name.lower() not in known for name in settings.texts("architectures")):
-            settings.refuse("architectures", f"is not supported. Use a {FAMILIES[family].architecture}")
+        if {*map(str.lower, settings.texts("architectures"))} - {f"{name}forcausallm" for name in FAMILIES}:
+            settings.refuse("architectures", f"is not supported. Use the ForCausalLM class of {family}")
         settings.require(FIXED_OPTIONS)
 
         hidden_size, num_heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
@@ -92,7 +86,7 @@ class LlamaConfig:
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             norm_eps=norm_eps,
-            rope=Rope.from_settings(settings, head_dim, FAMILIES[family].context_length),
+            rope=Rope.from_settings(settings, head_dim, FAMILIES[family]),
             windows=_windows(settings, family),
             has_qkv_bias=family in ("qwen2", "mimo") or has_attention_bias,
             has_output_bias=has_attention_bias,

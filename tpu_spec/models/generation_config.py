@@ -8,17 +8,9 @@ from tpu_spec.models.checkpoint import find_folder, read_json
 from tpu_spec.models.settings import Settings
 
 GENERATION_CONFIGS = ("auto", "vllm")
-# The keys that count, each with its field. Like vLLM, this passes over the rest, `do_sample` included.
-_FIELDS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "presence_penalty": "presence_penalty",
-    "max_new_tokens": "max_tokens",
-}
+# The keys that count. Like vLLM, this passes over the rest, `do_sample` included.
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_KEYS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES, "max_new_tokens")
 
 
 def sampling_defaults(model: str | os.PathLike[str], generation_config: str = "auto") -> dict[str, Any]:
@@ -36,7 +28,8 @@ def sampling_defaults(model: str | os.PathLike[str], generation_config: str = "a
     if not path.is_file():  # older checkpoints keep these settings with the model's
         path = path.with_name("config.json")
     settings, defaults = Settings(read_json(path), str(path)), {}
-    for key, field in _FIELDS.items():
+    for key in _KEYS:
+        field = "max_tokens" if key == "max_new_tokens" else key
         if (value := settings.get(key)) is not None:
             try:
                 defaults[field] = getattr(SamplingParams(**{field: value}), field)

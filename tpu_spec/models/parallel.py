@@ -83,7 +83,7 @@ def as_whole_rows(logits: jax.Array, mesh: Mesh | None) -> jax.Array:  # [B, V]
     return logits
 
 
-def put_parts(like: jax.ShapeDtypeStruct, mesh: Mesh | None, part_for: Any) -> jax.Array:
+def put_parts(like: Any, mesh: Mesh | None, part_for: Any) -> jax.Array:
     """Makes an array from `part_for(chip)`, one part at a time, and only for this host's chips.
 
     Unlike `jax.device_put`, this never waits to compare the values of several hosts.
@@ -98,8 +98,5 @@ def put_parts(like: jax.ShapeDtypeStruct, mesh: Mesh | None, part_for: Any) -> j
 
 
 def put_copies(values: Any, mesh: Mesh | None) -> jax.Array:
-    if mesh is None:
-        return jax.device_put(values)
-    return put_parts(
-        joined(jax.ShapeDtypeStruct(values.shape, values.dtype), mesh, None), mesh, lambda _: values
-    )
+    like = mesh and joined(jax.ShapeDtypeStruct(values.shape, values.dtype), mesh, None)
+    return put_parts(like, mesh, lambda _: values)

@@ -3,19 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 
 from tpu_spec.metadata.params import parse_integer
+from tpu_spec.models.interface import ModelOutput
 from tpu_spec.serving.dense import Pass
-
-
-class Output(NamedTuple):
-    logits: Any  # [B, Q, >=V], or for the last real token alone [B, 1, >=V]
-    hidden: Any  # [B, Q, H]: what the LM head reads
-    aux: tuple[Any, ...]  # [B, Q, H] each
 
 
 class _RowCache(transformers.Cache):
@@ -60,11 +55,10 @@ class CausalLM:
 
     def clear(self, is_new: torch.Tensor) -> None:  # bool[B]
         """Forgets these rows. A mask alone would not do, as a weight of 0 does not cancel a NaN."""
-        for pair in self._cache.entries.values():
-            for stored in pair:
-                stored.masked_fill_(is_new[:, None, None, None], 0)
+        self.change_cache(lambda stored: stored.masked_fill_(is_new[:, None, None, None], 0))
 
-    def __call__(self, tokens: Pass, *, last_only: bool) -> Output:
+    def __call__(self, tokens: Pass, *, last_only: bool) -> tuple[Any, ModelOutput]:
+        """The logits are [B, Q, >=V], or for each row's last real token alone [B, 1, >=V]."""
         token_ids, starts, num_tokens = (x.long() for x in tokens[:3])
         offsets = torch.arange(token_ids.shape[1], device=token_ids.device)
         is_token = offsets < num_tokens[:, None]
@@ -90,7 +84,7 @@ class CausalLM:
                 **{self._cache_keyword: self._cache},
             ).logits
         self._cache.places = None
-        return Output(logits, states[None], tuple(states[index] for index in self._aux_layers))
+        return logits, ModelOutput(states[None], tuple(states[index] for index in self._aux_layers))
 
     def _keep_state(self, index: int, states: dict[int | None, torch.Tensor]) -> Any:
         """Hooks the input of a layer, or the last one's output. `output_hidden_states` norms that one."""

@@ -90,14 +90,7 @@ class TorchDecoder:
         self.eos_token_ids, sizes = loop.eos_token_ids, (loop.max_num_seqs, length)
         with self._evaluating():
             # A draft model needs no check: whatever it drafts, the text is the target's.
-            check_passes(
-                model,
-                num_rows=loop.max_num_seqs,
-                length=length,
-                chunk_size=loop.prefill_chunk_size,
-                step_width=loop.num_speculative_tokens + 1,
-                sync=self._sync,
-            )
+            check_passes(model, loop, self._sync)
             self._target = CausalLM(model, *sizes, loop.proposer.aux_layers if loop.proposer else ())
             self._draft_model = CausalLM(draft, *sizes) if "draft" in models and num_drafts else None
         self._sync()
@@ -191,9 +184,9 @@ class TorchDecoder:
         self._sync()
 
     def _step(self) -> VerifyOutput:
-        logits, hidden, aux = self._target(self._loop.inputs(), last_only=self._loop.is_prefill)
+        logits, (hidden, aux) = self._target(self._loop.inputs(), last_only=self._loop.is_prefill)
         drafter = self._draft_model
-        draft_model = (lambda tokens: drafter(tokens, last_only=True).logits) if drafter else None
+        draft_model = (lambda tokens: drafter(tokens, last_only=True)[0]) if drafter else None
         return self._loop.step(logits, hidden=hidden, aux=aux, draft_model=draft_model)
 
     def _sync(self) -> None:

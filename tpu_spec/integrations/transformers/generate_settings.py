@@ -1,7 +1,7 @@
 """Refuses the settings of a `generate` call that would distort a logits processor's draws unnoticed."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
@@ -24,26 +24,23 @@ _APPLIED_FIRST = {
 }
 
 
-class GenerateCall(NamedTuple):
-    model: Any
-    config: Any  # the model's `generation_config` with the call's arguments. Each call makes its own.
+def running_call() -> tuple[Any, Any]:
+    """Finds the `generate` that is calling a processor. It tells one nothing, so this reads the stack.
 
-
-def running_call() -> GenerateCall | None:
-    """Finds the `generate` that is calling a processor. It tells one nothing, so this reads the stack."""
+    Returns its model, and the `generation_config` that each call makes from its arguments. Or None twice.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if "generation_config" in frame.f_code.co_varnames:
             model, config = frame.f_locals.get("self"), frame.f_locals.get("generation_config")
             is_generate = isinstance(model, transformers.GenerationMixin)
             if is_generate and isinstance(config, transformers.GenerationConfig) and not config.is_assistant:
-                return GenerateCall(model, config)
-    return None
+                return model, config
+    return None, None
 
 
-def check_call(call: GenerateCall, *, has_repetition_penalty: bool) -> None:
+def check_call(model: Any, config: Any, *, has_repetition_penalty: bool) -> None:
     """A setting that the caller gave `generate` stands, unless it would apply twice."""
-    model, config = call
     ours = {"repetition_penalty"} if has_repetition_penalty else set()
     unwanted = {
         name: off

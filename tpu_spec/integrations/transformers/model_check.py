@@ -9,20 +9,18 @@ import torch
 
 from tpu_spec.integrations.transformers.causal_lm import CausalLM, cache_keyword
 from tpu_spec.models import agreement
+from tpu_spec.serving import SpeculativeLoop
 from tpu_spec.serving.dense import Pass
 from tpu_spec.torch import tensors
 
 
-def check_passes(
-    model: Any, *, num_rows: int, length: int, chunk_size: int, step_width: int, sync: Callable[[], None]
-) -> None:
+def check_passes(model: Any, loop: SpeculativeLoop, sync: Callable[[], None]) -> None:
     """Refuses a model whose logits there are not those of its plain forward. `sync` ends a lazy graph."""
-    # The decoder's rows stand at different positions, and two are enough to show whether they may.
-    trials = _Trials(model, min(num_rows, 2), chunk_size, step_width, sync)
+    trials, length = _Trials(model, loop, sync), loop.max_model_len
     refusal = f"{type(model).__name__} cannot be decoded with max_model_len={length}"
     try:
         fault = agreement.find_disagreement(
-            trials.run, vocab_size=trials.vocab_size, length=length, rounding=trials.rounding
+            trials.run, vocab_size=loop.vocab_size, length=length, rounding=trials.rounding
         )
     except torch.OutOfMemoryError:
         raise
@@ -36,20 +34,18 @@ def check_passes(
 
 
 class _Trials:
-    def __init__(
-        self, model: Any, num_rows: int, chunk_size: int, step_width: int, sync: Callable[[], None]
-    ) -> None:
-        self._model, self._num_rows, self._sync = model, num_rows, sync
-        self._chunk_size, self._step_width = chunk_size, step_width
-        self.vocab_size = model.config.get_text_config().vocab_size
+    def __init__(self, model: Any, loop: SpeculativeLoop, sync: Callable[[], None]) -> None:
+        self._model, self._loop, self._sync = model, loop, sync
+        # The decoder's rows stand at different positions, and two are enough to show whether they may.
+        self._num_rows = min(loop.max_num_seqs, 2)
         self.rounding = agreement.FINE_ROUNDING if _is_float32(model) else agreement.COARSE_ROUNDING
 
     def run(self, text: np.ndarray) -> agreement.Trial:
-        length, width = len(text), self._step_width
+        length, width, chunk = len(text), self._loop.num_speculative_tokens + 1, self._loop.prefill_chunk_size
         target = CausalLM(self._model, 1, length)
-        chunks = range(0, length, self._chunk_size)
-        prefilled = [self._pass(target, text, [x], self._chunk_size, last_only=True) for x in chunks]
-        places = [(self._chunk_size, min(x + self._chunk_size, length) - 1) for x in chunks]
+        chunks = range(0, length, chunk)
+        prefilled = [self._pass(target, text, [x], chunk, last_only=True) for x in chunks]
+        places = [(chunk, min(x + chunk, length) - 1) for x in chunks]
 
         # The last step hangs over the end. What lies past a step in the cache is like rejected drafts.
         starts = np.reshape([1, max(length - width, 1), length // 2, length - 1], (-1, self._num_rows))
@@ -71,7 +67,7 @@ class _Trials:
         token_ids = np.stack([np.pad(text, (0, width))[start : start + width] for start in starts])
         counts = np.minimum(len(text) - np.array(starts), width)
         tokens = Pass(*map(self._tensor, (token_ids, starts, counts)))
-        logits = self._on_host(target(tokens, last_only=last_only).logits)
+        logits = self._on_host(target(tokens, last_only=last_only)[0])
         return logits[np.arange(logits.shape[1]) < counts[:, None]]
 
     def _plain_logits(self, text: np.ndarray, positions: np.ndarray) -> np.ndarray:  # f32[N, columns]
@@ -98,7 +94,7 @@ class _Trials:
         return tensors.from_numpy(np.asarray(values, np.int32), self._model.device)
 
     def _on_host(self, logits: torch.Tensor) -> np.ndarray:  # [B, Q, >=V] -> f32[B, Q, columns]
-        logits = logits[..., agreement.compared_columns(self.vocab_size)].float()
+        logits = logits[..., agreement.compared_columns(self._loop.vocab_size)].float()
         self._sync()
         return tensors.to_numpy(logits)
 

@@ -80,7 +80,12 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
                 "generate has other input_ids than this processor was made for. It cannot follow num_beams,"
                 " num_return_sequences, inputs_embeds, or an assistant with another tokenizer."
             )
-        self._follow(generate_settings.running_call())
+        model, config = generate_settings.running_call()
+        if config is not None and config is not self._config:
+            has_penalty = any(request.repetition_penalty != 1 for request in self._params)
+            generate_settings.check_call(model, config, has_repetition_penalty=has_penalty)
+            self._config, self._seeded = config, []
+        self._seeded = self._seeded or [*map(with_seed, self._params)]
         meta = TPUSupportedSamplingMetadata.from_params(
             self._seeded,
             num_rows,
@@ -99,13 +104,6 @@ class SamplingLogitsProcessor(transformers.LogitsProcessor):
             if status:
                 raise RuntimeError(f"No token can be drawn for row {row}: {Status(status).name}.")
         return forced
-
-    def _follow(self, call: generate_settings.GenerateCall | None) -> None:
-        if call and call.config is not self._config:
-            has_penalty = any(request.repetition_penalty != 1 for request in self._params)
-            generate_settings.check_call(call, has_repetition_penalty=has_penalty)
-            self._config, self._seeded = call.config, []
-        self._seeded = self._seeded or [*map(with_seed, self._params)]
 
 
 def _check(params: Any, eos_token_ids: Sequence[int]) -> None:
