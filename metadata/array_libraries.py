@@ -11,7 +11,4 @@ finders: list[Callable[..., Any]] = []
 
 
 def library_of(*values: Any, default: Any) -> Any:
-    for find in finders:
-        if (library := find(*values)) is not None:
-            return library
-    return default
+    return next((library for find in finders if (library := find(*values))), default)

@@ -7,8 +7,3 @@ def padding_buckets(max_num_reqs: int, *, smallest: int = 8) -> list[int]:
         raise ValueError(f"{max_num_reqs=} and {smallest=} must be at least 1.")
     doublings = (smallest << shift for shift in range(int(max_num_reqs).bit_length()))
     return [size for size in doublings if size < max_num_reqs] + [max_num_reqs]
-
-
-def next_bucket(num_reqs: int) -> int:
-    """Returns the smallest power of two, from 8 on, that holds `num_reqs` requests."""
-    return max(8, 1 << (num_reqs - 1).bit_length())

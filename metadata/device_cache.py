@@ -66,10 +66,7 @@ class DeviceCache:
         return arrays
 
     def _holds(self, entry: _Entry | None, contents: bytes | None) -> bool:
-        return entry is not None and (entry.version, entry.contents) == (
-            self._version_of(entry.array),
-            contents,
-        )
+        return bool(entry and entry.version == self._version_of(entry.array) and entry.contents == contents)
 
     def _evict(self, keep: int) -> None:
         size = sum(entry.array.nbytes for entry in self._entries.values())

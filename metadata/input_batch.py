@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS, HostBatch
+from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS, HostBatch, naming_request
 from tpu_spec.metadata.params import SamplingParams, output_readers
 
 _PROCESS_KEY = secrets.token_bytes(16)
@@ -20,12 +20,12 @@ _PENALTY_FIELDS = {
 
 
 def read_input_batch(
-    input_batch: Any, num_rows: int, capacities: Capacities, *, read_filters_if_all_greedy: bool
+    input_batch: Any, num_rows: int, capacities: Capacities, with_filters: bool
 ) -> HostBatch:
-    """Packs the live requests of `input_batch`."""
+    """Packs the live requests of `input_batch`. `with_filters` reads them even if all are greedy."""
     num_reqs = int(input_batch.num_reqs)
     fields = {name: field for name, field in _PENALTY_FIELDS.items() if _has(input_batch, field)}
-    if read_filters_if_all_greedy or not input_batch.all_greedy:
+    if with_filters or not input_batch.all_greedy:
         fields |= {name: f"{name}_cpu_tensor" for name in DEFAULT_SAMPLING_PARAMS}
     columns = {name: getattr(input_batch, field)[:num_reqs].tolist() for name, field in fields.items()}
     for name, values in columns.items():
@@ -36,23 +36,20 @@ def read_input_batch(
     for row in range(num_reqs):
         scalars = {name: values[row] for name, values in columns.items()}
         temperature = scalars.pop("temperature", DEFAULT_SAMPLING_PARAMS["temperature"])
-        try:
+        outputs = _entry(input_batch, "req_output_token_ids", row, default=())
+        with naming_request(row):
             lists = _read_lists(input_batch, row)
             params = SamplingParams(temperature=0 if temperature <= 0 else temperature, **scalars, **lists)
             reads_outputs = output_readers(params)
-            batch.add(
-                row,
-                params,
-                prompt_token_ids=_prompt(input_batch, row) if params.repetition_penalty != 1 else (),
-                output_token_ids=_outputs(input_batch, row) if reads_outputs else (),
-            )
-        except ValueError as error:
-            raise ValueError(f"Request {row}: {error}") from None
+            if reads_outputs and not _has(input_batch, "req_output_token_ids"):
+                raise ValueError("penalties, bad words and min_tokens need the batch's req_output_token_ids.")
+            prompt = _prompt(input_batch, row) if params.repetition_penalty != 1 else ()
+            batch.add(row, params, prompt_token_ids=prompt, output_token_ids=outputs if reads_outputs else ())
         if temperature <= 0:
             batch.write(row, temperature=temperature)
         # A plain greedy row needs no position, and without one it is not copied again in each step.
         if temperature > 0 or reads_outputs:
-            batch.write(row, position=_position(input_batch, row))
+            batch.write(row, position=int(_entry(input_batch, "num_prompt_tokens", row, 0)) + len(outputs))
     return batch
 
 
@@ -101,27 +98,12 @@ def _prompt(input_batch: Any, row: int) -> Sequence[int]:
     return input_batch.token_ids_cpu[row, : int(input_batch.num_prompt_tokens[row])]
 
 
-def _outputs(input_batch: Any, row: int) -> Sequence[int]:
-    if not _has(input_batch, "req_output_token_ids"):
-        raise ValueError("penalties, bad words and min_tokens need the batch's req_output_token_ids.")
-    outputs = _entry(input_batch, "req_output_token_ids", row)
-    return () if outputs is None else outputs
-
-
-def _position(input_batch: Any, row: int) -> int:
-    outputs = _entry(input_batch, "req_output_token_ids", row)
-    return int(_entry(input_batch, "num_prompt_tokens", row) or 0) + (0 if outputs is None else len(outputs))
-
-
 def _has(input_batch: Any, field: str) -> bool:
     return getattr(input_batch, field, None) is not None
 
 
-def _entry(input_batch: Any, field: str, row: int) -> Any:
-    """Returns a row's entry in a field that vLLM keeps as a list or as a dict by row, or None."""
-    if not _has(input_batch, field):
-        return None
-    entries = getattr(input_batch, field)
-    if isinstance(entries, dict):
-        return entries.get(row)
-    return entries[row] if row < len(entries) else None
+def _entry(input_batch: Any, field: str, row: int, default: Any = None) -> Any:
+    """Returns a row's entry in a field that vLLM keeps as a list or as a dict by row."""
+    entries = getattr(input_batch, field) if _has(input_batch, field) else ()
+    entry = entries.get(row) if isinstance(entries, dict) else entries[row] if row < len(entries) else None
+    return default if entry is None else entry

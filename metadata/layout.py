@@ -35,17 +35,15 @@ class Capacities:
     max_distinct_output_tokens: int = 4096  # binds only a request with a penalty
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            high = 255 if field.name == "max_bad_word_length" else MAX_VOCAB_SIZE
-            value = parse_integer(field.name, getattr(self, field.name), low=1, high=high)
-            object.__setattr__(self, field.name, value)
+        for name, size in vars(self).items():
+            high = 255 if name == "max_bad_word_length" else MAX_VOCAB_SIZE
+            object.__setattr__(self, name, parse_integer(name, size, low=1, high=high))
 
 
 @functools.cache
 def capacities_of(sizes: tuple[int, ...]) -> Capacities:
     """Takes the sizes in the order of the fields."""
-    names = (field.name for field in dataclasses.fields(Capacities))
-    return Capacities(**dict(zip(names, sizes, strict=True)))
+    return Capacities(**dict(zip(vars(Capacities()), sizes, strict=True)))
 
 
 # The parameters that are plain numbers. A temperature of 0 or less is greedy.
@@ -95,8 +93,8 @@ class Tables(NamedTuple):
     recent_outputs: jax.Array  # i32[B, max_bad_word_length]: id + 1, newest first
 
 
-def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict[str, jax.ShapeDtypeStruct]:
-    """Returns the shape of each field of `Tables`."""
+def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict[str, Any]:
+    """Returns the `jax.ShapeDtypeStruct` of each field of `Tables`."""
     biases = min(capacities.max_logit_bias, vocab_size)
     outputs = min(capacities.max_distinct_output_tokens, vocab_size)
     words = bitmask_words(vocab_size)
@@ -126,14 +124,13 @@ def bitmask_words(vocab_size: int) -> int:
 def unpack_settings(packed: jax.Array) -> Settings:  # i32[B, columns]
     floats = lax.bitcast_convert_type(packed, jnp.float32)
     sources = (floats if index < NUM_FLOAT_COLUMNS else packed for index in COLUMN.values())
-    return Settings(
-        *(lax.index_in_dim(source, i, axis=1, keepdims=False) for i, source in enumerate(sources))
-    )
+    return Settings._make(lax.index_in_dim(x, i, axis=1, keepdims=False) for i, x in enumerate(sources))
 
 
 def with_settings(packed: jax.Array, **columns: jax.Array) -> jax.Array:  # i32[B, columns]
-    """Returns the table with the named int32 columns replaced."""
+    """Returns the table with the named columns replaced."""
     column_ids = lax.broadcasted_iota(jnp.int32, packed.shape, 1)
     for name, values in columns.items():
-        packed = jnp.where(column_ids == COLUMN[name], values[:, None], packed)
+        bits = lax.bitcast_convert_type(values, jnp.int32)
+        packed = jnp.where(column_ids == COLUMN[name], bits[:, None], packed)
     return packed

@@ -1,7 +1,8 @@
 """Writes requests into the host's copy of the arrays, and refuses those that do not fit."""
 
+import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,11 @@ class HostBatch:
             max_tokens_left=NO_LIMIT,
         )
 
+    def all_tables(self) -> layout.Tables:
+        """Returns `tables`, with zeros for those that no request uses."""
+        zeros = {name: np.zeros(x.shape, x.dtype) for name, x in self.shapes.items()}
+        return layout.Tables._make((zeros | self.tables)[name] for name in layout.Tables._fields)
+
     def write(self, rows: int | slice, **settings: Any) -> None:
         floats = self.packed.view(np.float32)
         for name, value in settings.items():
@@ -86,8 +92,8 @@ class HostBatch:
         self._check_capacity("logprobs", params.logprobs or 0, "max_logprobs")
         seed = secrets.randbits(64) if params.seed is None else params.seed
         # A greedy row holds no seed, so that greedy batches are equal and share their device arrays.
-        seed_low, seed_high = seed_words(seed if params.temperature else 0)
-        positive = {"temperature": normal_float32(params.temperature), "top_p": normal_float32(params.top_p)}
+        seed_low, seed_high = np.array([seed % 2**64 if params.temperature else 0], "<u8").view("<i4")
+        positive = {name: _normal_float32(getattr(params, name)) for name in ("temperature", "top_p")}
         self.write(
             row,
             **_plain_columns(params) | positive,
@@ -165,12 +171,14 @@ class HostBatch:
         return np.packbits(bits, bitorder="little").view("<i4")
 
 
-def seed_words(seed: int) -> tuple[int, int]:
-    """Splits a seed, modulo 2^64, into its low and high words as signed 32-bit integers."""
-    low, high = ((word + 2**31) % 2**32 - 2**31 for word in (seed, seed >> 32))
-    return low, high
+@contextlib.contextmanager
+def naming_request(row: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Request {row}: {error}") from None
 
 
-def normal_float32(value: float) -> float:
+def _normal_float32(value: float) -> float:
     """Keeps a positive value positive and finite on the device, which flushes subnormal floats to 0."""
     return min(max(value, FLOAT32_TINY), FLOAT32_MAX) if value > 0 else value

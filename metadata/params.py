@@ -5,6 +5,7 @@ a job's line and its field in vLLM all follow from `PARAMETERS`.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -97,10 +98,6 @@ def _non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[
     return ids
 
 
-def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
-    return _non_empty_ids(name, value, MAX_ALLOWED_IDS)
-
-
 def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     words, num_ids = [], 0
     for index, word in enumerate(parse_list(name, value, MAX_LISTED_IDS)):
@@ -148,27 +145,21 @@ class Parameter(NamedTuple):
     value_type: Any  # its annotation, or the first member of a union
     parse: Callable[[str, Any], Any]  # checks a value that is not None, and returns its canonical form
     help: str  # for its command-line flag
-    has_column: bool  # a plain number, which `layout.Settings` holds under the same name. None is -1 there.
-    reads_output: bool  # its effect depends on the tokens that the request has generated
+    has_column: bool = False  # a plain number, which `layout.Settings` holds under its name, with -1 for None
+    reads_output: bool = False  # its effect depends on the tokens that the request has generated
 
 
 def _parameter(
-    default: Any,
-    parse: Callable[[str, Any], Any],
-    help: str,
-    *,
-    has_column: bool = False,
-    reads_output: bool = False,
-    hash: bool | None = None,
+    default: Any, parse: Callable[[str, Any], Any], help: str, hash: bool = True, **traits: bool
 ) -> Any:
-    declared = {"parse": parse, "help": help, "has_column": has_column, "reads_output": reads_output}
-    return dataclasses.field(default=default, hash=hash, metadata=declared)
+    return dataclasses.field(default=default, hash=hash, metadata={"parse": parse, "help": help, **traits})
 
 
 def _penalty(default: float, parse: Callable[[str, Any], float], help: str) -> Any:
     return _parameter(default, parse, help, has_column=True, reads_output=True)
 
 
+_allowed_ids = functools.partial(_non_empty_ids, limit=MAX_ALLOWED_IDS)
 _temperature = _number("that is finite and at least 0", lambda x: 0 <= x <= sys.float_info.max)
 _mass = _number("above 0 and at most 1", lambda x: 0 < x <= 1)
 _fraction = _number("from 0 to 1", lambda x: 0 <= x <= 1)

@@ -10,14 +10,16 @@ import numpy as np
 
 from tpu_spec.metadata import jax_arrays, layout
 from tpu_spec.metadata.array_libraries import library_of
-from tpu_spec.metadata.buckets import next_bucket
 from tpu_spec.metadata.input_batch import read_input_batch
 from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
-from tpu_spec.metadata.packing import HostBatch
-from tpu_spec.metadata.params import SamplingParams, parse_integer
-from tpu_spec.metadata.request_list import add_request, add_requests
+from tpu_spec.metadata.packing import HostBatch, naming_request
+from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_list
 
 _DEFAULT_CAPACITIES = Capacities()
+
+
+def _column(name: str) -> Any:
+    return property(lambda meta: meta._library().column(meta._packed, name, meta._on_host))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +36,13 @@ class TPUSupportedSamplingMetadata:
     vocab_size: int | None  # None: every column of the logits counts
     _capacities: Any  # given as `Capacities`, and kept as a tuple of its sizes
     _host_packed: np.ndarray | None = None  # the settings as they were packed, for those that never change
+
+    temperature = _column("temperature")  # f32[B]
+    min_p = _column("min_p")  # f32[B]
+    top_k = _column("top_k")  # i32[B]
+    top_p = _column("top_p")  # f32[B]
+    # The index in its sequence of each request's next token. `sample` and `verify` default to it.
+    positions = _column("position")  # i32[B]
 
     def __post_init__(self) -> None:
         # JAX compares static fields in every call, and turns a Ctrl-C in a Python `__eq__` into a ValueError.
@@ -72,9 +81,13 @@ class TPUSupportedSamplingMetadata:
         if isinstance(params, SamplingParams):
             raise ValueError("params must be a list of SamplingParams, one per request.")
         if padded_num_reqs is None:
-            padded_num_reqs = next_bucket(len(params))
+            padded_num_reqs = max(8, 1 << (len(params) - 1).bit_length())
         batch = HostBatch(_num_rows(padded_num_reqs, len(params)), vocab_size, capacities)
-        add_requests(batch, params, eos_token_ids, prompt_token_ids, output_token_ids)
+        prompts = _per_request("prompt_token_ids", prompt_token_ids, len(params))
+        outputs = _per_request("output_token_ids", output_token_ids, len(params))
+        for row, request in enumerate(params):
+            with naming_request(row):
+                _add(batch, row, request, prompts[row], outputs[row], eos_token_ids=eos_token_ids)
         return cls._from_host(batch, "device", device)
 
     @classmethod
@@ -97,9 +110,7 @@ class TPUSupportedSamplingMetadata:
             capacities: the room for each request's lists.
         """
         num_rows = _num_rows(padded_num_reqs, input_batch.num_reqs)
-        batch = read_input_batch(
-            input_batch, num_rows, capacities, read_filters_if_all_greedy=generate_params_if_all_greedy
-        )
+        batch = read_input_batch(input_batch, num_rows, capacities, generate_params_if_all_greedy)
         return cls._from_host(batch, "xla_device", xla_device)
 
     @classmethod
@@ -132,10 +143,9 @@ class TPUSupportedSamplingMetadata:
         row = parse_integer("row", row, high=self.padded_num_reqs - 1)
         batch = HostBatch(1, self.vocab_size, self.capacities)
         if params is not None:
-            add_request(batch, 0, params, eos_token_ids, prompt_token_ids, output_token_ids)
+            _add(batch, 0, params, prompt_token_ids, output_token_ids, eos_token_ids=eos_token_ids)
         is_row = np.arange(self.padded_num_reqs)[:, None] == row
-        tables = {name: np.zeros(x.shape, x.dtype) for name, x in batch.shapes.items()} | batch.tables
-        new, old = (batch.packed, Tables(**tables)), (self._packed, self._tables)  # type: ignore[arg-type]
+        new, old = (batch.packed, batch.all_tables()), (self._packed, self._tables)
         packed, tables = self._library().select_rows(is_row, new, old)
         on_host = None if self._host_packed is None else np.where(is_row, batch.packed, self._host_packed)
         return dataclasses.replace(self, _packed=packed, _tables=tables, _host_packed=on_host)
@@ -174,27 +184,6 @@ class TPUSupportedSamplingMetadata:
         return self._packed.shape[0]
 
     @property
-    def temperature(self) -> jax.Array:  # f32[B]
-        return self._column("temperature")
-
-    @property
-    def min_p(self) -> jax.Array:  # f32[B]
-        return self._column("min_p")
-
-    @property
-    def top_k(self) -> jax.Array:  # i32[B]
-        return self._column("top_k")
-
-    @property
-    def top_p(self) -> jax.Array:  # f32[B]
-        return self._column("top_p")
-
-    @property
-    def positions(self) -> jax.Array:  # i32[B]
-        """The index in its sequence of each request's next token. `sample` and `verify` default to it."""
-        return self._column("position")
-
-    @property
     def generators(self) -> dict[int, Any]:
         """Always empty, as in vLLM on TPU. Seeds are part of the arrays."""
         return {}
@@ -219,9 +208,6 @@ class TPUSupportedSamplingMetadata:
             vars(self).update(_host_packed=self._library().to_numpy(self._packed))
         return self._host_packed
 
-    def _column(self, name: str) -> Any:  # [B]
-        return self._library().column(self._packed, name, self._on_host)
-
     def _library(self, *other_arrays: Any) -> Any:
         return library_of(self._packed, *other_arrays, default=jax_arrays)
 
@@ -244,14 +230,13 @@ jax.tree_util.register_dataclass(
 def metadata_shape(num_rows: int, vocab_size: int, capacities: Capacities) -> TPUSupportedSamplingMetadata:
     """Returns metadata whose leaves are `jax.ShapeDtypeStruct`, to compile with."""
     batch = HostBatch(num_rows, vocab_size, capacities)
-    leaves: dict[str, Any] = {"packed": jax.ShapeDtypeStruct(batch.packed.shape, np.int32), **batch.shapes}
-    return TPUSupportedSamplingMetadata(leaves.pop("packed"), Tables(**leaves), vocab_size, capacities)
+    packed: Any = jax.ShapeDtypeStruct(batch.packed.shape, np.int32)
+    return TPUSupportedSamplingMetadata(packed, Tables(**batch.shapes), vocab_size, capacities)
 
 
 def with_settings(meta: TPUSupportedSamplingMetadata, **columns: jax.Array) -> TPUSupportedSamplingMetadata:
     """Returns the metadata with the named settings replaced."""
-    bits = {name: jax.lax.bitcast_convert_type(values, jnp.int32) for name, values in columns.items()}
-    return dataclasses.replace(meta, _packed=layout.with_settings(meta._packed, **bits), _host_packed=None)
+    return dataclasses.replace(meta, _packed=layout.with_settings(meta._packed, **columns), _host_packed=None)
 
 
 def settings_of(meta: TPUSupportedSamplingMetadata) -> Settings:
@@ -280,3 +265,18 @@ def is_stop_token(meta: TPUSupportedSamplingMetadata, token_ids: jax.Array) -> j
 
 def _num_rows(padded_num_reqs: int, num_reqs: int) -> int:
     return parse_integer("padded_num_reqs", padded_num_reqs, low=max(num_reqs, 1))
+
+
+def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> Sequence[Any]:
+    if lists is not None and len(lists) != num_reqs:
+        raise ValueError(f"{name} has {len(lists)} lists, but there are {num_reqs} requests.")
+    return [None] * num_reqs if lists is None else list(lists)
+
+
+def _add(batch: HostBatch, row: int, params: SamplingParams, prompt: Any, output: Any, **shared: Any) -> None:
+    for name in ("n", "prompt_logprobs") if isinstance(params, SamplingParams) else ():
+        if (value := getattr(params, name)) != getattr(SamplingParams, name):
+            raise ValueError(f"{name}={value} needs an Engine. Here a request is one row of logits.")
+    prompt = None if prompt is None else parse_list("prompt_token_ids", prompt)
+    output = () if output is None else output
+    batch.add(row, params, prompt_token_ids=prompt, output_token_ids=output, **shared)

@@ -1,5 +1,7 @@
 """Exact sampling and speculative decoding at fixed shapes."""
 
+# ruff: noqa: F401
+
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
@@ -18,21 +20,6 @@ if TYPE_CHECKING:
     from tpu_spec.runtime.engine import Engine
     from tpu_spec.torch.public_calls import gather_drafts, processed_logits, sample, verify
 
-__all__ = [
-    "DEFAULT_SAMPLING_PARAMS",
-    "Capacities",
-    "EagleSpeculator",
-    "Engine",
-    "SamplingParams",
-    "Status",
-    "TPUSupportedSamplingMetadata",
-    "gather_drafts",
-    "processed_logits",
-    "recompile_guard",
-    "sample",
-    "verify",
-]
-
 # Each is loaded on first use. So the sampler brings no model code, and the command line can take over Ctrl-C
 # before the wait for JAX.
 _MODULES = {
@@ -45,6 +32,7 @@ _MODULES = {
     "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
     "recompile_guard": "compilation.compile_counter",
 } | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "torch.public_calls")
+__all__ = sorted(_MODULES)
 
 
 _array_libraries.finders.append(_torch.metadata_library)

@@ -96,9 +96,8 @@ class _Rule(NamedTuple):
 
 def _ban_disallowed_ids(masks: Masks, words: jax.Array, is_on: jax.Array) -> jax.Array:
     past_the_table = -settings_of(masks.meta).has_allowed_ids[:, None]
-    return words | masks.of_requests(
-        resized(tables_of(masks.meta).disallowed, words.shape[2], past_the_table)
-    )
+    disallowed = resized(tables_of(masks.meta).disallowed, words.shape[2], past_the_table)
+    return words | masks.of_requests(disallowed)
 
 
 def _ban_bad_words(masks: Masks, words: jax.Array, is_on: jax.Array) -> jax.Array:

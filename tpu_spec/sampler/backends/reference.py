@@ -5,7 +5,6 @@ serving.
 """
 
 import collections
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -24,8 +23,7 @@ from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
 Key = tuple[np.ndarray, np.ndarray]
 
 
-@dataclasses.dataclass(frozen=True)
-class UnpackedRequest:
+class UnpackedRequest(NamedTuple):
     """One row of the metadata."""
 
     settings: Any  # a `Settings` of Python numbers
@@ -184,22 +182,16 @@ BACKEND = Backend(
 )
 
 
+@np.errstate(all="ignore")
 def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
     """Returns the call's output, and for `keeps_logits` the logits that were drawn from."""
     call, slots = jax.tree.map(np.asarray, call), call.num_drafts + 1
     output = _empty_output(call)
-    kept = (
-        np.full((call.num_requests, options.vocab_size), -np.inf, np.float32)
-        if options.keeps_logits
-        else None
-    )
+    starts = slots * np.arange(call.num_requests + 1) if call.cu_num_logits is None else call.cu_num_logits
+    kept = np.full((call.num_requests, options.vocab_size * options.keeps_logits), -np.inf, np.float32)
     for index in range(call.num_requests):
         request = _request(call, index)
-        first, end = (
-            (index * slots, (index + 1) * slots)
-            if call.cu_num_logits is None
-            else call.cu_num_logits[index : index + 2]
-        )
+        first, end = starts[index : index + 2]
         is_padding = options.method is not None and not request.settings.is_request
         if is_padding or first == end or (call.in_prefill is not None and call.in_prefill[index]):
             continue
@@ -208,8 +200,7 @@ def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
         targets: list[Distribution] = []
         tokens = [-int(Status.TOO_MANY_ROWS)]
         if 0 < end - first <= slots and end <= call.logits.size // call.logits.shape[-1]:
-            with np.errstate(all="ignore"):
-                targets, tokens = _positions(call, options, index, request, first, drafts)
+            targets, tokens = _positions(call, options, index, request, first, drafts)
         for slot, token in enumerate(tokens[: request.settings.max_tokens_left if options.method else 1]):
             if token < 0:
                 output.status[index] = -token
@@ -217,19 +208,16 @@ def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
             output.token_ids[index, slot] = token
             output.num_sampled[index] += 1
             if (count := request.settings.num_logprobs) >= 0:
-                with np.errstate(all="ignore"):
-                    sampled, rank, top_ids, top = logprobs_of(
-                        targets[slot], token, count, options.logprobs_mode
-                    )
+                sampled, rank, top_ids, top = logprobs_of(targets[slot], token, count, options.logprobs_mode)
                 output.logprobs.sampled[index, slot], output.logprobs.rank[index, slot] = sampled, rank
                 output.logprobs.top_token_ids[index, slot, : len(top)] = top_ids
-                output.logprobs.top_logprobs[index, slot, : len(top)] = np.maximum(top, -np.inf)
-            if kept is not None:
+                output.logprobs.top_logprobs[index, slot, : len(top)] = top
+            if options.keeps_logits:
                 kept[index, targets[0].kept] = targets[0].adjusted[targets[0].kept]
             if drafts[slot : slot + 1] != [token] or token in request.stop_token_ids:
                 break
         output.num_rejected[index] = len(drafts) + 1 - output.num_sampled[index]
-    return _as_called(output, options), kept
+    return _as_called(output, options), kept if options.keeps_logits else None
 
 
 def gumbel(key: Key, token_ids: np.ndarray) -> np.ndarray:  # u32 -> f64
@@ -242,8 +230,8 @@ def gumbel(key: Key, token_ids: np.ndarray) -> np.ndarray:  # u32 -> f64
 def _positions(
     call: Call, options: Options, index: int, request: UnpackedRequest, first_row: int, drafts: list[int]
 ) -> tuple[list[Distribution], list[int]]:
-    def row(array: np.ndarray, number: int) -> np.ndarray:
-        return array.reshape(-1, array.shape[-1])[number]
+    def row(array: np.ndarray, slot: int) -> np.ndarray:
+        return array.reshape(-1, array.shape[-1])[first_row + slot]
 
     def floats(logits: np.ndarray) -> np.ndarray:  # TPUs and CPUs flush subnormals to zero
         logits = logits[: options.vocab_size].astype(np.float32).astype(np.float64)
@@ -256,20 +244,14 @@ def _positions(
         q = _softmax((logits - logits.max()) / request.settings.temperature)
         return q if drafts[slot] < len(q) and q[drafts[slot]] >= np.finfo(np.float32).tiny else None
 
-    slots, targets = range(len(drafts) + 1), []
-    for slot in slots:
-        grammar = None if call.grammar_bitmask is None else row(call.grammar_bitmask, first_row + slot)
-        targets.append(
-            distribution(floats(row(call.logits, first_row + slot)), request, drafts[:slot], grammar)
-        )
     stream = 0 if call.stream is None else np.broadcast_to(call.stream, call.num_requests)[index]
-    keys = [
-        _key(request.settings, int(stream), int(call.positions[index]), slot, options.method)
-        for slot in slots
-    ]
-    return targets, verified_tokens(
-        targets, list(map(drafter, slots)), drafts, keys, options.method == "block"
-    )
+    targets, q, keys = [], [], []
+    for slot in range(len(drafts) + 1):
+        grammar = None if call.grammar_bitmask is None else row(call.grammar_bitmask, slot)
+        targets.append(distribution(floats(row(call.logits, slot)), request, drafts[:slot], grammar))
+        q.append(drafter(slot))
+        keys.append(_key(request.settings, int(stream), int(call.positions[index]), slot, options.method))
+    return targets, verified_tokens(targets, q, drafts, keys, options.method == "block")
 
 
 def _key(settings: Any, stream: int, first_position: int, slot: int, method: str | None) -> Key:
@@ -282,14 +264,10 @@ def _key(settings: Any, stream: int, first_position: int, slot: int, method: str
 
 def _request(call: Call, index: int) -> UnpackedRequest:
     words = packed_of(call.meta)[index]
-    floats, integers = words.view(np.float32).tolist(), words.tolist()
-    settings = Settings._make(
-        floats[: layout.NUM_FLOAT_COLUMNS] + integers[layout.NUM_FLOAT_COLUMNS : layout.FIRST_STOP_COLUMN]
-    )
-    stop_token_ids = [token for token in integers[layout.FIRST_STOP_COLUMN :] if token >= 0]
-    return UnpackedRequest(
-        settings, stop_token_ids, Tables._make(table[index] for table in tables_of(call.meta))
-    )
+    floats, integers, stops = np.split(words, [layout.NUM_FLOAT_COLUMNS, layout.FIRST_STOP_COLUMN])
+    settings = Settings._make(floats.view(np.float32).tolist() + integers.tolist())
+    tables = Tables._make(table[index] for table in tables_of(call.meta))
+    return UnpackedRequest(settings, stops[stops >= 0].tolist(), tables)
 
 
 def _output_counts(request: UnpackedRequest, drafts: list[int]) -> collections.Counter[int]:
