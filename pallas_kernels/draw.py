@@ -39,11 +39,10 @@ def draw(
     num_requests = num_rows // num_positions
     given = [array for array in (logits, draft_logits) if array is not None]
     memory = vmem.plan([array.dtype for array in given], lists, variant, is_interpreted=bool(interpret))
-    if memory is None:
-        raise ValueError(f"Eight rows of {vocab_size} logits do not fit this chip's VMEM.")
+    assert memory is not None, "the back end leaves rows that do not fit VMEM to XLA"
     # XLA tiles an array of fewer rows differently.
     arrays = [_padded(x.astype(vmem.readable(x.dtype)), max(x.shape[1], ROWS)) for x in given]
-    in_hbm = lists.in_whole_tiles(variant.width), _padded(banned, _rounded_up(num_requests, ROWS))
+    in_hbm = lists.in_whole_tiles(variant.width), _padded(banned, pl.align_to(num_requests, ROWS))
     table, load = _pack(work, ROWS * num_positions)
     offsets = [] if first_request is None else [first_request[None] // ROWS]
 
@@ -73,7 +72,7 @@ def draw(
             first = offset_refs[0][0] if offset_refs and array.shape[1] > num_requests else 0
             return jnp.minimum(position, len(array) - 1), first + index, 0
 
-        return pl.BlockSpec((None, ROWS, _rounded_up(vocab_size, LANES)), place, pipeline_mode=buffered)
+        return pl.BlockSpec((None, ROWS, pl.align_to(vocab_size, LANES)), place, pipeline_mode=buffered)
 
     def per_row_spec(columns: int, **options: Any) -> pl.BlockSpec:
         return pl.BlockSpec((ROWS * num_positions, columns), lambda index, *_: (index, 0), **options)
@@ -82,7 +81,7 @@ def draw(
         return jax.ShapeDtypeStruct((len(table), columns), jnp.float32)
 
     buffered = pl.Buffered(memory.num_buffers)
-    kept_widths = [_rounded_up(vocab_size, RUN)] if variant.keeps_logits else []
+    kept_widths = [pl.align_to(vocab_size, RUN)] if variant.keeps_logits else []
     outputs, kept = pl.pallas_call(
         run_block,
         out_shape=[[per_row_shape(LANES)] * 3, [per_row_shape(x) for x in kept_widths]],
@@ -110,10 +109,6 @@ def draw(
     scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
     results = _unpack(scalars, top_ids, top_logprobs, num_asked=1 + variant.is_block)
     return results, kept[0][:num_rows, :vocab_size] if kept else None
-
-
-def _rounded_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def _padded(array: jax.Array, num_requests: int) -> jax.Array:  # [P, B, n] -> [P, num_requests, n]

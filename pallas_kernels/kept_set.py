@@ -96,26 +96,11 @@ def in_row(
     is_wanted: jax.Array,
     num_bits: int | jax.Array,
 ) -> KeptSet:
-    params = candidates.params
+    params, masses = candidates.params, candidates.masses_without_min_p
     has_filter = (params.top_k > 0) | (params.top_p < 1) | (params.min_score > -jnp.inf)
     row_mass = block.if_any(is_wanted & ~has_filter, lambda: row.mass(candidates.best, params.scale), total)
     whole = KeptSet.unknown()._replace(best=candidates.best, mass=row_mass)
     is_wanted &= has_filter
-    filtered = block.if_any(
-        is_wanted, lambda: _filtered(row, spread_ref, candidates, total, is_wanted, num_bits), whole
-    )
-    return block.select(has_filter, filtered, whole)
-
-
-def _filtered(
-    row: Logits,
-    spread_ref: Any,
-    candidates: Candidates,
-    total: jax.Array,
-    is_wanted: jax.Array,
-    num_bits: int | jax.Array,
-) -> KeptSet:
-    params, masses = candidates.params, candidates.masses_without_min_p
 
     def last_of_nucleus(whole_sum: one_row.RowSum, own: tuple[jax.Array, ...]) -> jax.Array:
         best, scale, nucleus_mass = own
@@ -125,25 +110,27 @@ def _filtered(
 
         return largest_float(reaches_top_p, best, num_bits=num_bits)
 
-    per_row: tuple[jax.Array, ...] = candidates.best, params.scale, _nucleus_mass(candidates, total)
-    by_top_p = one_row.map_rows(last_of_nucleus, row, spread_ref, per_row, is_wanted & (params.top_p < 1))
-    # The largest logit that min-p removes.
-    by_min_p = largest_float(lambda value: candidates.scores(value) < params.min_score, total)
-    last_logit = jnp.maximum(jnp.maximum(candidates.floor, by_min_p), by_top_p)
-    size = row.sum(lambda _, run: ones_where(run > last_logit))
-    mass_above = row.sum(lambda _, run: jnp.where(run > last_logit, masses(run), 0.0))
+    def filtered() -> KeptSet:
+        per_row: tuple[jax.Array, ...] = candidates.best, params.scale, _nucleus_mass(candidates, total)
+        by_top_p = one_row.map_rows(last_of_nucleus, row, spread_ref, per_row, is_wanted & (params.top_p < 1))
+        # The largest logit that min-p removes.
+        by_min_p = largest_float(lambda value: candidates.scores(value) < params.min_score, total)
+        last_logit = jnp.maximum(jnp.maximum(candidates.floor, by_min_p), by_top_p)
+        size = row.sum(lambda _, run: ones_where(run > last_logit))
+        mass_above = row.sum(lambda _, run: jnp.where(run > last_logit, masses(run), 0.0))
 
-    def keeps(num_ties: jax.Array) -> jax.Array:
-        before = num_ties - 1
-        return (before < 0) | ~candidates.is_cut(
-            size + before, mass_above + before * masses(last_logit), total
-        )
+        def keeps(num_ties: jax.Array) -> jax.Array:
+            before = num_ties - 1
+            is_cut = candidates.is_cut(size + before, mass_above + before * masses(last_logit), total)
+            return (before < 0) | ~is_cut
 
-    has_ties, no_ties = is_wanted & (last_logit > by_min_p), (filled(0), filled(0))
-    ties = block.if_any(has_ties, lambda: _leading_ties(row, last_logit, keeps), no_ties)
-    end_id, num_ties = block.select(has_ties, ties, no_ties)
-    end = Token(last_logit, end_id)
-    return KeptSet(candidates.best, end, size + num_ties, mass_above + num_ties * masses(last_logit))
+        has_ties, no_ties = is_wanted & (last_logit > by_min_p), (filled(0), filled(0))
+        ties = block.if_any(has_ties, lambda: _leading_ties(row, last_logit, keeps), no_ties)
+        end_id, num_ties = block.select(has_ties, ties, no_ties)
+        end = Token(last_logit, end_id)
+        return KeptSet(candidates.best, end, size + num_ties, mass_above + num_ties * masses(last_logit))
+
+    return block.select(has_filter, block.if_any(is_wanted, filtered, whole), whole)
 
 
 def _leading_ties(

@@ -13,10 +13,10 @@ from tpu_spec.core.noise import SPAN
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.pallas_kernels import block, logprobs, masks, shortlist, whole_row
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, count_drafts
-from tpu_spec.pallas_kernels.block import ROWS, TILE, Token, filled, ones_where
+from tpu_spec.pallas_kernels.block import ROWS, TILE, filled, ones_where
 from tpu_spec.pallas_kernels.kept_set import KeptSet
 from tpu_spec.pallas_kernels.list_draw import Needs
-from tpu_spec.pallas_kernels.logits import RUN, Logits, columns_of, ids_of_run, unstacked
+from tpu_spec.pallas_kernels.logits import RUN, Logits, columns_of, unstacked
 from tpu_spec.pallas_kernels.logprobs import RowLogprobs
 from tpu_spec.pallas_kernels.ratio import NO_WEIGHT, RatioTest
 from tpu_spec.pallas_kernels.shortlist import Shortlist
@@ -96,7 +96,7 @@ def draw_block(
         weight = lax.cond(pl.program_id(1) == 0, lambda: filled(1), lambda: scratch.weight[...])
         is_wanted &= (weight != NO_WEIGHT) | variant.is_block
         draft = jnp.where(is_wanted, work.draft, -1)
-        test = RatioTest.of(rows[1], scratch.residual_groups, work.params, draft, weight, variant.is_block)
+        test = RatioTest(rows[1], scratch.residual_groups, work.params, draft, weight, variant.is_block)
     is_processed = variant.logprobs_mode == "processed"
     reports_set = ((work.num_logprobs >= 0) & is_processed) | variant.keeps_logits
     needs = Needs(reports_set | test.has_q if test else reports_set, every_token=reports_set)
@@ -144,18 +144,18 @@ def draw_block(
         _write_kept(row, found.kept, has_token, kept_ref)
     num_logprobs, maxima_ref = jnp.where(has_token, work.num_logprobs, -1), scratch.groups.maxima
 
-    def processed() -> RowLogprobs:
-        scale = jnp.where(work.params.scale > 0, work.params.scale, 1.0)
-        return logprobs.of_kept_set(row, maxima_ref, found.listed, found.kept, scale, asked, num_logprobs)
-
-    def raw() -> RowLogprobs:
+    def find_logprobs() -> RowLogprobs:
+        if is_processed:
+            scale = jnp.where(work.params.scale > 0, work.params.scale, 1.0)
+            return logprobs.find(row, maxima_ref, found.listed, found.kept, scale, asked, num_logprobs)
         pl.when(block.any_row((num_logprobs >= 0) & (is_masked | is_row_adjusted)))(row.load)
         raw_list = block.select(is_masked, Shortlist.empty(), listed)
-        return logprobs.raw(row, maxima_ref, raw_list, asked, num_logprobs)
+        every_token = logprobs.every_token(row, maxima_ref, raw_list, num_logprobs)
+        return logprobs.find(row, maxima_ref, raw_list, every_token, filled(1), asked, num_logprobs)
 
     found_logprobs = RowLogprobs.empty(len(asked))
     if variant.logprobs_mode:
-        found_logprobs = block.if_any(num_logprobs >= 0, processed if is_processed else raw, found_logprobs)
+        found_logprobs = block.if_any(num_logprobs >= 0, find_logprobs, found_logprobs)
     return Results(token_id, passes, found_logprobs)
 
 
@@ -188,7 +188,7 @@ def _load(
 
 def _write_kept(row: Logits, kept: KeptSet, has_token: jax.Array, kept_ref: Any) -> None:
     def write_run(index: jax.Array, _: None) -> None:
-        tokens = Token(row.run(index), ids_of_run(index).astype(jnp.float32))
+        tokens = row.tokens(index)
         is_kept = has_token & kept.includes(tokens)
         kept_ref[:, columns_of(index, RUN)] = unstacked(jnp.where(is_kept, tokens.logit, -jnp.inf))
 

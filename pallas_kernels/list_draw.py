@@ -13,6 +13,7 @@ from tpu_spec.core import noise
 from tpu_spec.core.float_order import largest_float
 from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.pallas_kernels import block, kept_set
+from tpu_spec.pallas_kernels.adjustments import Adjustments
 from tpu_spec.pallas_kernels.block import Token, filled, ones_where, row_count
 from tpu_spec.pallas_kernels.candidates import Candidates
 from tpu_spec.pallas_kernels.kept_set import KeptSet, count_and_mass_above
@@ -30,13 +31,6 @@ class Needs(NamedTuple):
     every_token: jax.Array  # bool: the set's tokens are reported, even those too unlikely ever to be drawn
 
 
-class Adjusted(NamedTuple):
-    """How a row's tail differs from the logits in VMEM. Its tokens are at most the list's bound."""
-
-    is_adjusted: jax.Array  # bool
-    num_raised: jax.Array  # f32: how many may be higher than in VMEM. The others may be lower.
-
-
 class ListDraw(NamedTuple):
     token_id: jax.Array  # f32; -1 where the list proves nothing
     kept: KeptSet  # of the rows that need it
@@ -51,7 +45,7 @@ def draw(
     is_wanted: jax.Array,
     needs: Needs | None,
     num_bits: int | jax.Array,  # how many leading bits of a listed logit can be set
-    adjusted: Adjusted | None = None,
+    adjustments: Adjustments | None = None,  # those that the list has had, but not the row in VMEM
 ) -> ListDraw:
     is_greedy = params.scale == 0
     params = params._replace(
@@ -82,9 +76,9 @@ def draw(
         count,
     )
     keeps_tail = (params.top_k == 0) & (params.min_score == -jnp.inf)
-    if adjusted is not None:
-        keeps_tail &= ~adjusted.is_adjusted
-        count -= adjusted.num_raised
+    if adjustments is not None:  # a biased token of the tail may be higher than in VMEM, and any may be lower
+        keeps_tail &= ~adjustments.are_on()
+        count -= adjustments.num_biases.astype(jnp.float32)
     tail_mass = jnp.maximum(clipped_mass - count * candidates.masses_without_min_p(listed.bound), 0.0)
     most += jnp.where(needs_tail, tail_mass, 0.0)
     least = jnp.where(keeps_tail, most, least)

@@ -70,9 +70,8 @@ class Logits:
         maxima_ref[span] = self.loop(RUNS_PER_SPAN, add_run, block.filled(-jnp.inf), unroll=RUNS_PER_SPAN)
 
     def _copied_run(self, index: jax.Array) -> jax.Array:  # f32[8, 8, 128]
-        self.ref[:, columns_of(index, RUN)] = logits = self.source[:, columns_of(index, RUN)].astype(
-            jnp.float32
-        )
+        logits = self.source[:, columns_of(index, RUN)].astype(jnp.float32)
+        self.ref[:, columns_of(index, RUN)] = logits
         return stacked(logits)
 
     def _copy_from(self, start: int) -> None:
@@ -120,6 +119,9 @@ class Logits:
 
     def run(self, index: Any) -> jax.Array:  # f32[8, 8, 128]
         return stacked(self.ref[:, columns_of(index, RUN)])
+
+    def tokens(self, index: Any) -> Token:  # of one run
+        return Token(self.run(index), ids_of_run(index).astype(jnp.float32))
 
     def rewrite(self, change: Callable[[jax.Array, jax.Array], jax.Array]) -> None:
         """Replaces each run by `change(index, run)`."""

@@ -27,14 +27,8 @@ class RowLogprobs(NamedTuple):
         return cls((filled(-jnp.inf),) * num_tokens, (filled(0),) * num_tokens, filled(-1), filled(-jnp.inf))
 
 
-def raw(
-    row: Logits,
-    maxima_ref: Any,
-    listed: Shortlist,
-    token_ids: tuple[jax.Array, ...],
-    num_logprobs: jax.Array,  # i32; -1 for none
-) -> RowLogprobs:
-    """Takes the row and its list before any mask or adjustment. The list may be empty."""
+def every_token(row: Logits, maxima_ref: Any, listed: Shortlist, num_logprobs: jax.Array) -> KeptSet:
+    """Returns the set that no filter has cut, at a temperature of 1. The row's list may be empty."""
     is_listed = listed.size().astype(jnp.int32) >= jnp.maximum(num_logprobs, 1)
 
     def best_of_row() -> jax.Array:
@@ -42,18 +36,17 @@ def raw(
         return block.row_max(maxima_ref[...])
 
     best = block.if_any((num_logprobs >= 0) & ~is_listed, best_of_row, block.row_max(listed.logits))
-    every_token = KeptSet.unknown()._replace(best=best, mass=row.mass(best, filled(1)))
-    return of_kept_set(row, maxima_ref, listed, every_token, filled(1), token_ids, num_logprobs)
+    return KeptSet.unknown()._replace(best=best, mass=row.mass(best, filled(1)))
 
 
-def of_kept_set(
+def find(
     row: Logits,
     maxima_ref: Any,  # the row's group maxima, wherever the list is too short. This overwrites them.
     listed: Shortlist,
     kept: KeptSet,
     scale: jax.Array,
     token_ids: tuple[jax.Array, ...],  # f32 each
-    num_logprobs: jax.Array,
+    num_logprobs: jax.Array,  # i32; -1 for none
 ) -> RowLogprobs:
     """A list that holds the whole kept set may have been adjusted without its row, which is then not read."""
     is_wanted, is_infinite = num_logprobs >= 0, kept.best == jnp.inf
@@ -73,11 +66,7 @@ def of_kept_set(
         logit = block.row_max(jnp.where(listed.tokens.id == token_id, listed.logits, -jnp.inf))
         logit = jnp.where(logit > -jnp.inf, logit, row.at(token_id.astype(jnp.int32)))
         is_last, is_above = logit <= kept.end.logit, logit > listed.bound
-        in_row = block.if_any(
-            is_wanted & ~is_above & ~is_last,
-            lambda: row.count_from(logit),
-            filled(0),
-        )
+        in_row = block.if_any(is_wanted & ~is_above & ~is_last, lambda: row.count_from(logit), filled(0))
         rank = jnp.where(is_above, block.row_count(listed.logits >= logit), in_row)
         return logprob(Token(logit, token_id)), jnp.where(is_last, kept.size, rank)
 

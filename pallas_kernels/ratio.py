@@ -4,9 +4,8 @@ The residual max(w p - q, 0) is zero outside the kept set. Where that lies in th
 there and at the draft. Otherwise the residual's logarithm replaces the drafter's row, and is drawn from.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, row_sum
 from tpu_spec.pallas_kernels.candidates import mass
 from tpu_spec.pallas_kernels.kept_set import KeptSet
 from tpu_spec.pallas_kernels.list_draw import ListDraw
-from tpu_spec.pallas_kernels.logits import RUN_TILES, Logits, ids_of_run
+from tpu_spec.pallas_kernels.logits import RUN_TILES, Logits
 from tpu_spec.pallas_kernels.shortlist import Shortlist
 
 # The weight of a row that follows one with no usable q, or for `rejection` one whose draft fell.
@@ -33,31 +32,21 @@ class Tested(NamedTuple):
     next_weight: jax.Array
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class RatioTest:
     """What the test of one position knows before it sees the target's distribution."""
 
-    drafter: Logits
-    groups: whole_row.Scratch  # for a draw from the residual
-    params: DrawParams
-    draft: jax.Array  # i32
-    weight: jax.Array
-    is_block: bool
-    has_q: jax.Array  # bool
-    best: jax.Array  # the drafter's largest logit
-    total: jax.Array  # and its mass
-    q_draft: jax.Array
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         drafter: Logits,
-        groups: whole_row.Scratch,
+        groups: whole_row.Scratch,  # for a draw from the residual
         params: DrawParams,
-        draft: jax.Array,
+        draft: jax.Array,  # i32
         weight: jax.Array,
         is_block: bool,
-    ) -> Self:
+    ) -> None:
+        self.drafter, self.groups, self.params = drafter, groups, params
+        self.draft, self.weight, self.is_block = draft, weight, is_block
+
         def measure() -> tuple[jax.Array, jax.Array, jax.Array]:
             maxima = drafter.load(lambda _, run, best: jnp.maximum(best, run), filled(-jnp.inf, RUN_TILES))
             best = block.row_max(maxima)
@@ -65,19 +54,10 @@ class RatioTest:
             return best, total, mass(drafter.at(draft), best, params.scale) / total
 
         is_tested = (weight != NO_WEIGHT) & (params.scale > 0) & (draft >= 0)
-        best, total, q_draft = block.if_any(is_tested, measure, (filled(0),) * 3)
-        return cls(
-            drafter=drafter,
-            groups=groups,
-            params=params,
-            draft=draft,
-            weight=weight,
-            is_block=is_block,
-            has_q=is_tested & (q_draft > 0),  # a NaN, from a failed row of the drafter, makes this false
-            best=best,
-            total=total,
-            q_draft=q_draft,
-        )
+        # The drafter's largest logit, its mass, and the draft's probability.
+        self.best, self.total, self.q_draft = block.if_any(is_tested, measure, (filled(0),) * 3)
+        # A NaN, from a failed row of the drafter, makes this false.
+        self.has_q = is_tested & (self.q_draft > 0)
 
     def untested(self, token_id: jax.Array) -> Tested:
         return Tested(token_id, self.weight, filled(NO_WEIGHT) if self.is_block else self.weight)
@@ -97,8 +77,8 @@ class RatioTest:
         """This overwrites the drafter's row."""
 
         def log_residual(index: jax.Array, draft_logits: jax.Array) -> jax.Array:
-            tokens = Token(row.run(index), ids_of_run(index).astype(jnp.float32))
-            return jnp.log(self._residual(kept.probabilities(tokens, self.params.scale), draft_logits))
+            p = kept.probabilities(row.tokens(index), self.params.scale)
+            return jnp.log(self._residual(p, draft_logits))
 
         def redraw(is_wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
             self.drafter.rewrite(log_residual)

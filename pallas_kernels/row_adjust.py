@@ -32,10 +32,8 @@ def adjust(row: Logits, adjustments: Adjustments, lists: Lists, is_masked: jax.A
 
     def negate_counts_in_prompt(tile: jax.Array, _: None) -> None:
         columns = columns_of(tile, LANES)
-        counts, in_prompt = (
-            lists.output_counts[:, columns],
-            masks.is_marked(row, lists.in_prompt, lists.output_ids[:, columns]),
-        )
+        counts = lists.output_counts[:, columns]
+        in_prompt = masks.is_marked(row, lists.in_prompt, lists.output_ids[:, columns])
         lists.output_counts[:, columns] = jnp.where(in_prompt, 0 - counts, counts)
 
     def from_copy(logit: jax.Array, count: jax.Array) -> jax.Array:

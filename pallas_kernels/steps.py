@@ -104,9 +104,8 @@ class Steps:
             return block.select(own.are_on(), list_adjust.adjust(self.row, listed, own, self.lists), listed)
 
         any_adjusted = block.any_row(own.are_on())
-        tail = list_draw.Adjusted(own.are_on(), num_raised=own.num_biases.astype(jnp.float32))
         num_bits = jnp.where(any_adjusted, 32, self.row.num_bits)
-        return self._from_list(lax.cond(any_adjusted, adjusted, lambda: listed), is_tried, num_bits, tail)
+        return self._from_list(lax.cond(any_adjusted, adjusted, lambda: listed), is_tried, num_bits, own)
 
     def _adjusted_row(self, is_wanted: jax.Array, has_tried_list: jax.Array) -> Decided:
         row_adjust.adjust(self.row, self.adjustments.only_where(is_wanted), self.lists, self.is_masked)
@@ -123,9 +122,9 @@ class Steps:
         listed: Shortlist,
         is_tried: jax.Array,
         num_bits: int | jax.Array,
-        tail: list_draw.Adjusted | None = None,
+        own: Adjustments | None = None,
     ) -> Decided:
-        drawn = list_draw.draw(self.row, listed, self.params, is_tried, self.needs, num_bits, tail)
+        drawn = list_draw.draw(self.row, listed, self.params, is_tried, self.needs, num_bits, own)
         tested = self.test.in_list(listed, drawn) if self.test else self._untested(drawn.token_id)
         return Decided(tested, drawn.kept, listed, drawn.known_mass)
 

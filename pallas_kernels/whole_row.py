@@ -45,10 +45,8 @@ def draw(
 ) -> tuple[jax.Array, KeptSet]:
     """Returns each row's id or minus its status, and its kept set if needed. `scratch` has the maxima."""
     maxima = scratch.maxima[...]
-    lane_best, has_nan = (
-        jnp.max(maxima, axis=0),
-        block.row_has(jnp.isnan(maxima)),
-    )  # a CPU's max may drop a NaN
+    lane_best = jnp.max(maxima, axis=0)
+    has_nan = block.row_has(jnp.isnan(maxima))  # a CPU's max may drop a NaN
     best = block.row_max(lane_best)
     is_random = (params.scale > 0) & (jnp.abs(best) < jnp.inf) & ~has_nan
 
@@ -74,13 +72,10 @@ def draw_unfiltered(row: Logits, scratch: Scratch, params: DrawParams, is_wanted
     """Draws from the softmax of the row as it is. A row of -inf gives -1."""
     row.keep_maxima(scratch.maxima)
     best = block.row_max(scratch.maxima[...])
-    candidates, is_wanted = (
-        Candidates(params.unfiltered(), best, filled(-jnp.inf)),
-        is_wanted & (best > -jnp.inf),
-    )
-    return jnp.where(
-        is_wanted, _best_before(row, scratch, candidates, KeptSet.unknown().end, is_wanted).id, -1.0
-    )
+    candidates = Candidates(params.unfiltered(), best, filled(-jnp.inf))
+    is_wanted &= best > -jnp.inf
+    token = _best_before(row, scratch, candidates, KeptSet.unknown().end, is_wanted)
+    return jnp.where(is_wanted, token.id, -1.0)
 
 
 def first_span_with(per_span: jax.Array, value: jax.Array) -> jax.Array:  # i32[8, 128]

@@ -1,8 +1,7 @@
 """Keeps a caller's global JAX settings out of this package's programs."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -12,30 +11,18 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def narrowed(arrays: Any) -> Any:
-    """Returns a pytree with its 64-bit arrays in 32 bits."""
+def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs `function` under JAX's default promotion rules, with its 64-bit arrays in 32 bits."""
 
     def narrow(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array) or leaf.dtype.itemsize < 8:
             return leaf
         return leaf.astype(jnp.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else jnp.int32)
 
-    return jax.tree.map(narrow, arrays)
-
-
-@contextlib.contextmanager
-def default_promotion() -> Iterator[None]:
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Runs `function` under JAX's default promotion rules, with its arguments narrowed."""
-
     @functools.wraps(function)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        arguments, keywords = narrowed((arguments, keywords))
-        with default_promotion():
+        arguments, keywords = jax.tree.map(narrow, (arguments, keywords))
+        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return function(*arguments, **keywords)
 
     return run

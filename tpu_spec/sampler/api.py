@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from tpu_spec.core.call import DEFAULT_CHUNK_BYTES, METHODS, Call, Options
-from tpu_spec.core.jax_settings import default_promotion, in_32_bits, narrowed
+from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.core.results import Answer, SampleOutput, VerifyOutput
 from tpu_spec.metadata.jax_arrays import as_integers
 from tpu_spec.metadata.params import parse_integer
@@ -162,7 +162,7 @@ def processed_logits(
     num_rows = arguments.check_meta(meta)
     vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
     grammar_bitmask = arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size)
-    return _processed_logits(logits, meta, grammar_bitmask, vocab_size)
+    return processed.processed_logits(logits, meta, grammar_bitmask, vocab_size)
 
 
 def draw_draft(
@@ -191,29 +191,18 @@ def _output(
     return (answer.output, answer.num_fallbacks) if counts else answer.output
 
 
+@in_32_bits
 def _answer(call: Call, options: Options, implementation: str | None, placement: Placement | None) -> Answer:
     def run(backend: Backend, call: Call) -> Answer:
         return run_on_mesh(backend, placement, call, options) if placement else backend.run(call, options)
 
-    call = narrowed(call)
-    with default_promotion():
-        # The back ends take one position and one stream for each request, and integers with a sign.
-        positions = settings_of(call.meta).position if call.positions is None else call.positions
-        call = call._replace(positions=jnp.broadcast_to(positions, call.meta.padded_num_reqs))
-        stream = None if call.stream is None else jnp.broadcast_to(call.stream, call.num_requests)
-        integers = {name: getattr(call, name) for name in ("positions", "drafts", "cu_num_logits")}
-        call = call._replace(**jax.tree.map(lambda x: x.astype(jnp.int32), integers | {"stream": stream}))
-        backends = choice.choose(implementation, call, options, placement)
-        if len(backends) == 1:
-            return run(backends["default"], call)
-        return lax.platform_dependent(
-            call, **{name: functools.partial(run, x) for name, x in backends.items()}
-        )
-
-
-@functools.partial(jax.jit, static_argnames="vocab_size")
-@in_32_bits
-def _processed_logits(
-    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
-) -> jax.Array:
-    return processed.processed_logits(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
+    # The back ends take one position and one stream for each request, and integers with a sign.
+    positions = settings_of(call.meta).position if call.positions is None else call.positions
+    call = call._replace(positions=jnp.broadcast_to(positions, call.meta.padded_num_reqs))
+    stream = None if call.stream is None else jnp.broadcast_to(call.stream, call.num_requests)
+    integers = {name: getattr(call, name) for name in ("positions", "drafts", "cu_num_logits")}
+    call = call._replace(**jax.tree.map(lambda x: x.astype(jnp.int32), integers | {"stream": stream}))
+    backends = choice.choose(implementation, call, options, placement)
+    if len(backends) == 1:
+        return run(backends["default"], call)
+    return lax.platform_dependent(call, **{name: functools.partial(run, x) for name, x in backends.items()})

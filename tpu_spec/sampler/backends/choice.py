@@ -25,9 +25,10 @@ def choose(
     implementation: str | None, call: Call, options: Options, placement: Placement | None
 ) -> dict[str, Backend]:
     """Returns a back end for each platform. For None that is its kernel, where that is fit, and else XLA."""
+    check_implementation("xla" if implementation is None else implementation)
     if implementation is not None:
-        return _named(implementation)
-    chosen, runner = dict(_named("xla")), probe.other_runtime()
+        return BACKENDS[implementation]
+    chosen, runner = dict(BACKENDS["xla"]), probe.other_runtime.get()
     kernel, mesh = "pallas" if runner else kernel_of_device(), placement and placement.mesh
 
     def is_fit(backend: Backend, kind: probe.Kind, *batch_sizes: int) -> bool:
@@ -37,10 +38,8 @@ def choose(
         )
 
     # Triton's kernels differ little from one kind of call to the next, and take long to compile.
-    kind, plain = (
-        probe.Kind.of(call, options),
-        probe.Kind(Options(vocab_size=options.vocab_size), call.logits.dtype),
-    )
+    plain = probe.Kind(Options(vocab_size=options.vocab_size), call.logits.dtype)
+    kind = probe.Kind.of(call, options)
     # A TPU's kernel may be handed the caller's own buffer for up to 8 rows, and gets a copy for more.
     if is_fit(on_tpu := BACKENDS["pallas"]["tpu"], kind, *((8, 16) if kind == plain else (16,))):
         chosen["tpu"] = on_tpu
@@ -59,18 +58,14 @@ def kernel_of_device() -> str | None:
 
 def check_implementation(implementation: str | None) -> None:
     """Raises a `ValueError` if the name is unknown, or the back end cannot serve on this machine."""
-    if implementation is not None:
-        _named(implementation)
-
-
-def _named(implementation: str) -> dict[str, Backend]:
+    if implementation is None:
+        return
     if implementation not in IMPLEMENTATIONS:
         raise ValueError(f"{implementation=} must be None or one of {', '.join(IMPLEMENTATIONS)}.")
     if implementation == "triton" and (reason := triton.why_unavailable()):
         raise ValueError(f"implementation='triton' {reason}. Install tpu-spec[cuda] on a GPU, or use 'xla'.")
     if missing := _missing_parameters(BACKENDS[implementation]["default"]):
         raise ValueError(f"{implementation=} does not implement {', '.join(sorted(missing))}.")
-    return BACKENDS[implementation]
 
 
 def _missing_parameters(backend: Backend) -> set[str]:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from tpu_spec.core.tpu_layout import is_stored_by_request
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 
 # The most copies of a row, in float32, that the compilers keep alive at once. The tests check the bound.
@@ -63,6 +62,11 @@ def map_chunks(
     return lax.cond(is_needed.any(), process_all, lambda: others)
 
 
+def is_stored_by_request(array: jax.Array) -> bool:  # [requests, positions, V]
+    """These numbers of positions fill a TPU's tiles. With any other it puts the positions outermost."""
+    return array.shape[1] in (2, 4) or array.shape[1] % 8 == 0
+
+
 def flat_rows(array: jax.Array, start: Any, size: int) -> jax.Array:  # [R, n] or [B, K + 1, n] -> [size, n]
     """Slices before it flattens, because on a TPU flattening copies the array."""
     rows_per_entry = array.shape[1] if array.ndim == 3 else 1
@@ -75,12 +79,9 @@ def flat_rows(array: jax.Array, start: Any, size: int) -> jax.Array:  # [R, n] o
 
 
 def gather_rows(array: jax.Array, row_ids: jax.Array) -> jax.Array:  # [R, n] or [B, K + 1, n] -> [ids, n]
+    """Reads a row at a time: to gather such wide rows a TPU copies the array."""
     row_ids = jnp.clip(row_ids, 0, math.prod(array.shape[:-1]) - 1)
-    return gather_entries(array, row_ids if array.ndim == 2 else jnp.divmod(row_ids, array.shape[1]))
-
-
-def gather_entries(array: jax.Array, indices: Any) -> jax.Array:
-    """Returns `array[indices]`, an entry at a time: to gather such wide rows a TPU copies the array."""
+    indices = row_ids if array.ndim == 2 else jnp.divmod(row_ids, array.shape[1])
     return lax.map(lambda at: _read_part(array, at, operator.getitem), indices)
 
 

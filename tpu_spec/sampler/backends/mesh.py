@@ -1,8 +1,9 @@
 """Runs a back end on a mesh. The chips share out the rows, and trade their columns for whole rows."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from tpu_spec.sampler.backends.placement import Axes, Placement
 
 def run(backend: Backend, placement: Placement, call: Call, options: Options) -> Answer:
     """The answer is replicated, but for a draft's logits, which stay on the chips that drew from them."""
-    is_flat, vocab_axes = call.cu_num_logits is not None, placement.vocab_axes
+    is_flat, mesh, vocab_axes = call.cu_num_logits is not None, placement.mesh, placement.vocab_axes
     by_row = is_flat and backend.draw_rows is not None and call.draft_logits is None
     batch_axes = placement.batch_axes if by_row or not is_flat else ()
     shares = _Shares(batch_axes, vocab_axes)
@@ -40,7 +41,7 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
     # jax 0.11 crashes on an empty input, so each chip makes its own drafts for K = 0.
     given = call._replace(drafts=call.drafts if call.num_drafts else None)
     if vocab_axes:
-        width = call.logits.shape[-1] + -call.logits.shape[-1] % placement.size(vocab_axes)
+        width = call.logits.shape[-1] + -call.logits.shape[-1] % math.prod(mesh.shape[x] for x in vocab_axes)
         given = given._replace(**jax.tree.map(lambda x: _with_width(x, width), _logits_of(call)))
     rows, columns = batch_axes or None, vocab_axes or None
     # The compiler would carry a split of the requests back into the caller's model. So along axes that the
@@ -50,7 +51,6 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
         **jax.tree.map(lambda x: PartitionSpec(rows, *[None] * (x.ndim - 2), columns), _logits_of(call)),
         grammar_bitmask=None if call.grammar_bitmask is None else PartitionSpec(rows),
     )
-    mesh = placement.mesh
     if AxisType.Explicit in mesh.axis_types:
         given = jax.sharding.reshard(given, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
     return jax.shard_map(
@@ -63,11 +63,11 @@ def run(backend: Backend, placement: Placement, call: Call, options: Options) ->
     )(given)
 
 
-class _Shares:
+class _Shares(NamedTuple):
     """The chips along `vocab_axes` have the same rows. Each takes a share of them, the last ones padded."""
 
-    def __init__(self, batch_axes: Axes, vocab_axes: Axes) -> None:
-        self.batch_axes, self.vocab_axes = batch_axes, vocab_axes
+    batch_axes: Axes
+    vocab_axes: Axes
 
     def own(self, array: jax.Array) -> jax.Array:  # [R, ...] -> [share, ...]
         return _own_part(self._padded(array), self.vocab_axes)

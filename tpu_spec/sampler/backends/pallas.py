@@ -1,6 +1,5 @@
 """The back end for a TPU. XLA draws only what the kernel has no room for: huge rows, or 129+ logprobs."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +11,7 @@ from tpu_spec.core.call import Options
 from tpu_spec.core.noise import LANES
 from tpu_spec.core.results import Logprobs
 from tpu_spec.metadata.draw_params import Status
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of
+from tpu_spec.metadata.sampling_metadata import settings_of
 from tpu_spec.pallas_kernels import vmem
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists
 from tpu_spec.pallas_kernels.block import ROWS
@@ -21,15 +20,24 @@ from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
 from tpu_spec.sampler.backends import chunks, masks, xla
 from tpu_spec.sampler.backends.batch import Batch, Drawn
 from tpu_spec.sampler.backends.interface import Backend
-from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces, mask_words
+from tpu_spec.sampler.backends.pallas_pieces import Piece, lists_of, map_pieces
 from tpu_spec.sampler.backends.xla import whole_rows
 from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_pass
 
 
 def _draw_rows(batch: Batch, options: Options, *, interpret: bool) -> Drawn:
-    if not _fits_vmem(batch, options, interpret):
+    lists = lists_of(batch)
+    variant = Variant(
+        vocab_size=options.vocab_size,
+        history_capacity=lists.output_ids.shape[1],
+        logprobs_mode=None if options.is_draft else options.logprobs_mode,
+        is_block=batch.draft_logits is not None and options.method == "block",
+        keeps_logits=options.keeps_logits,
+    )
+    dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
+    if vmem.plan(dtypes, lists, variant, is_interpreted=interpret) is None:
         return xla.draw_rows(batch, options)._replace(is_fallback=batch.rows.is_wanted.astype(jnp.int32))
-    drawn = map_pieces(lambda piece: _launch(piece, options, interpret), batch, options, interpret)
+    drawn = map_pieces(lambda piece: _launch(piece, variant, interpret), batch, options, interpret)
     if batch.meta.capacities.max_logprobs <= LANES or options.is_draft:
         return drawn
     # Small chunks suit the few rows that fall back, and compile several times faster.
@@ -41,24 +49,9 @@ def _draw_rows(batch: Batch, options: Options, *, interpret: bool) -> Drawn:
     return finished._replace(is_fallback=drawn.is_fallback)
 
 
-def _variant(batch: Batch, options: Options) -> Variant:
-    return Variant(
-        vocab_size=options.vocab_size,
-        history_capacity=lists_of(batch).output_ids.shape[1],
-        logprobs_mode=None if options.is_draft else options.logprobs_mode,
-        is_block=batch.draft_logits is not None and options.method == "block",
-        keeps_logits=options.keeps_logits,
-    )
-
-
-def _fits_vmem(batch: Batch, options: Options, interpret: bool) -> bool:
-    dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
-    return vmem.plan(dtypes, lists_of(batch), _variant(batch, options), is_interpreted=interpret) is not None
-
-
-def _launch(piece: Piece, options: Options, interpret: bool) -> Drawn:
+def _launch(piece: Piece, variant: Variant, interpret: bool) -> Drawn:
     """The results mean nothing in a fallback row."""
-    batch, rows, variant = piece.batch, piece.batch.rows, _variant(piece.batch, options)
+    batch, rows = piece.batch, piece.batch.rows
     num_drafts, num_positions = batch.drafts.shape[1], len(piece.logits)
     row_meta, drafts = batch.for_each_row((batch.meta, batch.drafts))
     settings = settings_of(row_meta)
@@ -68,11 +61,9 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> Drawn:
     lists = lists_of(batch)
     if batch.is_ragged or num_positions <= num_drafts:
         lists = _lists_of_rows(lists, batch, jnp.any(adjustments.are_on()))
-
-    bans, num_words = (
-        masks.Masks(batch.meta, batch.grammar_bitmask, batch, num_positions),
-        mask_words(options),
-    )
+    bans = masks.Masks(batch.meta, batch.grammar_bitmask, batch, num_positions)
+    num_words = variant.width // 32
+    draft = jnp.where(rows.draft < variant.vocab_size, rows.draft, -1)
 
     def run_kernel(has_soft_bans: jax.Array) -> tuple[Results, jax.Array | None]:
         is_masked = bans.has_hard_bans | has_soft_bans
@@ -88,9 +79,7 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> Drawn:
             num_logprobs=settings.num_logprobs,
             adjustments=adjustments,
             earlier_drafts=tuple(jnp.where(is_earlier, drafts, -1).T),
-            draft=None
-            if piece.draft_logits is None
-            else jnp.where(rows.draft < options.vocab_size, rows.draft, -1),
+            draft=None if piece.draft_logits is None else draft,
         )
         arrays = piece.logits, work, lists, banned, piece.draft_logits, piece.first_request
         return draw(*arrays, variant=variant, interpret=interpret)
@@ -104,8 +93,10 @@ def _launch(piece: Piece, options: Options, interpret: bool) -> Drawn:
         token_ids, sampled, rank = jax.tree.map(
             functools.partial(jnp.where, is_accepted), of_draft, (token_ids, sampled, rank)
         )
-    fitted = _fit(Logprobs(sampled, rank, logprobs.top_token_ids, logprobs.top_logprobs), batch.meta)
-    return Drawn(token_ids, fitted, is_fallback.astype(jnp.int32), kept_logits)
+    to_capacity = ((0, 0, 0), (0, batch.meta.capacities.max_logprobs - LANES, 0))  # cuts or pads
+    top_ids = lax.pad(logprobs.top_token_ids, jnp.int32(-1), to_capacity)
+    top = lax.pad(logprobs.top_logprobs, jnp.float32(-jnp.inf), to_capacity)
+    return Drawn(token_ids, Logprobs(sampled, rank, top_ids, top), is_fallback.astype(jnp.int32), kept_logits)
 
 
 def _until_a_token_is_left(run_kernel: Any, has_soft_bans: jax.Array) -> Any:  # bool[R]
@@ -126,16 +117,6 @@ def _lists_of_rows(lists: Lists, batch: Batch, is_needed: jax.Array) -> Lists:
         is_needed,
         lambda: batch.for_each_row(lists),
         lambda: Lists(*(lax.empty((len(batch), x.shape[1]), x.dtype) for x in lists)),
-    )
-
-
-def _fit(logprobs: Logprobs, meta: TPUSupportedSamplingMetadata) -> Logprobs:
-    """Cuts or pads the kernel's 128 top logprobs to the capacity."""
-    padding = ((0, 0, 0), (0, meta.capacities.max_logprobs - LANES, 0))
-    return dataclasses.replace(
-        logprobs,
-        top_token_ids=lax.pad(logprobs.top_token_ids, jnp.int32(-1), padding),
-        top_logprobs=lax.pad(logprobs.top_logprobs, jnp.float32(-jnp.inf), padding),
     )
 
 

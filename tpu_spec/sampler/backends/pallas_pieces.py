@@ -15,13 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from tpu_spec.core.call import Options
-from tpu_spec.core.noise import LANES, SPAN
-from tpu_spec.core.tpu_layout import is_stored_by_request
+from tpu_spec.core.noise import SPAN
 from tpu_spec.metadata.sampling_metadata import tables_of
 from tpu_spec.pallas_kernels.adjustments import Lists
 from tpu_spec.pallas_kernels.block import ROWS
 from tpu_spec.sampler.backends import chunks
 from tpu_spec.sampler.backends.batch import Batch
+from tpu_spec.sampler.backends.chunks import is_stored_by_request
 
 # XLA keeps a copy of this size in VMEM, so that the logits still cross from HBM only once.
 _MAX_COPY_BYTES = 40 << 20
@@ -38,11 +38,6 @@ class Piece(NamedTuple):
 
 def lists_of(batch: Batch) -> Lists:
     return Lists(*(getattr(tables_of(batch.meta), name) for name in Lists._fields))
-
-
-def mask_words(options: Options) -> int:
-    """The kernel reads a row's mask in whole tiles."""
-    return -(-options.vocab_size // SPAN) * LANES
 
 
 def map_pieces(launch: Callable[[Piece], Any], batch: Batch, options: Options, interpret: Any) -> Any:
@@ -64,15 +59,14 @@ def map_pieces(launch: Callable[[Piece], Any], batch: Batch, options: Options, i
     copied = [x for x in (logits, batch.draft_logits) if x is not None and not is_read_in_place(x)]
     copy_bytes = sum(x.nbytes // len(x) * (slots if x.ndim == 2 else 1) for x in copied) * (num_positions > 1)
     list_bytes = 0 if has_own_lists else sum(x.nbytes // len(x) for x in lists_of(batch))
-    mask_bytes = 4 * num_positions * mask_words(options)
+    mask_bytes = num_positions * pl.cdiv(options.vocab_size, SPAN) * SPAN // 8  # in whole tiles
     most_units = min(
         min(options.max_chunk_bytes // 4, _MAX_COPY_BYTES) // copy_bytes if copy_bytes else num_units,
         options.max_chunk_bytes // 2 // list_bytes if list_bytes else num_units,
         options.max_chunk_bytes // 4 // mask_bytes,
     )
-    size = ROWS << (
-        max(most_units // ROWS, 1).bit_length() - 1
-    )  # a power of two, so that it divides a bucket
+    # A power of two, so that it divides a bucket.
+    size = ROWS << (max(most_units // ROWS, 1).bit_length() - 1)
     is_whole = max(size, most_units) >= num_units
 
     def piece(first: Any, part: Batch, size: int) -> Piece:

@@ -1,7 +1,6 @@
 """Which axes of a mesh split the vocabulary, and which the rows."""
 
 import dataclasses
-import math
 from typing import Any, Self
 
 import jax
@@ -20,9 +19,6 @@ class Placement:
     mesh: Mesh | AbstractMesh
     vocab_axes: Axes = ()
     batch_axes: Axes = ()
-
-    def size(self, axes: Axes) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     @classmethod
     def of(cls, call: Call, mesh: Any, vocab_axis: VocabAxis) -> Self | None:

@@ -40,7 +40,7 @@ _TOLERANCE = 1e-2
 
 # Runs a function of a call on the chips. It takes and returns arrays on the host.
 Runner = Callable[[Callable[..., Any], Call], Any]
-_other_runtime: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("runtime", default=None)
+other_runtime: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("runtime", default=None)
 
 
 class Kind(NamedTuple):
@@ -63,15 +63,11 @@ class Kind(NamedTuple):
 @contextlib.contextmanager
 def through(runner: Runner) -> Iterator[None]:
     """For calls that are traced inside: another runtime than JAX's has the TPU, and runs the probe."""
-    token = _other_runtime.set(runner)
+    token = other_runtime.set(runner)
     try:
         yield
     finally:
-        _other_runtime.reset(token)
-
-
-def other_runtime() -> Runner | None:
-    return _other_runtime.get()
+        other_runtime.reset(token)
 
 
 @functools.cache
@@ -96,25 +92,18 @@ def _fault(backend: Backend, kind: Kind, batch_sizes: tuple[int, ...], runner: R
 
     for num_requests in batch_sizes:
         call = _known_call(kind, num_requests)
-        (output, kept), (expected, expected_kept) = (
-            runner(probe, call),
-            reference.run_on_host(call, kind.options),
-        )
-        if not np.array_equal(output.token_ids, expected.token_ids):
-            return f"It drew {output.token_ids.tolist()} in place of {expected.token_ids.tolist()}."
-        results = zip(
-            jax.tree.leaves((output, _masses(kept))),
-            jax.tree.leaves((expected, _masses(expected_kept))),
-            strict=True,
-        )
-        for ours, theirs in results:
+        actual, expected = runner(probe, call), reference.run_on_host(call, kind.options)
+        drawn, right = actual[0].token_ids, expected[0].token_ids
+        if not np.array_equal(drawn, right):
+            return f"It drew {drawn.tolist()} in place of {right.tolist()}."
+        for ours, theirs in zip(_figures(*actual), _figures(*expected), strict=True):
             if not np.allclose(ours, theirs, rtol=_TOLERANCE, atol=_TOLERANCE):
                 return f"It drew the right tokens, but gave {ours.ravel()} in place of {theirs.ravel()}."
     return None
 
 
-def _masses(kept_logits: np.ndarray | None) -> np.ndarray | None:
-    return None if kept_logits is None else np.logaddexp.reduce(kept_logits, axis=1)
+def _figures(output: Any, kept_logits: np.ndarray | None) -> list[np.ndarray]:
+    return jax.tree.leaves((output, jax.tree.map(lambda x: np.logaddexp.reduce(x, axis=1), kept_logits)))
 
 
 def _run_in_jax(function: Callable[..., Any], call: Call) -> Any:

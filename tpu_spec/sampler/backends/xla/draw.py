@@ -19,7 +19,7 @@ def draw(logits: jax.Array, params: DrawParams, vocab_size: int) -> jax.Array:  
     def draw_block(block: jax.Array, columns: DrawParams) -> jax.Array:
         return _draw_block(block[:, :vocab_size].astype(jnp.float32), columns)[:, 0]
 
-    return map_row_blocks(draw_block, logits, filters.as_columns(params))
+    return map_row_blocks(draw_block, logits, params)
 
 
 def _draw_block(logits: jax.Array, params: DrawParams) -> jax.Array:  # f32[R, V] -> i32[R, 1]

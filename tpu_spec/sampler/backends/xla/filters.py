@@ -9,10 +9,6 @@ from tpu_spec.metadata.draw_params import DrawParams
 from tpu_spec.sampler.backends.xla.row_blocks import map_row_blocks
 
 
-def as_columns(params: DrawParams) -> DrawParams:
-    return DrawParams(*(field[:, None] for field in params))
-
-
 def lowest_id_of_largest(values: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:  # [R, 1] each
     """Returns each row's largest value, and the lowest id that has it."""
     largest = values.max(axis=1, keepdims=True)
@@ -50,7 +46,7 @@ def kept_scores(logits: jax.Array, params: DrawParams) -> jax.Array:  # f32[R, V
 
     A greedy row, or one with a logit of +inf, keeps its best token alone. A failed row keeps none.
     """
-    return map_row_blocks(_kept_scores, logits, as_columns(params))
+    return map_row_blocks(_kept_scores, logits, params)
 
 
 def _kept_scores(logits: jax.Array, params: DrawParams) -> jax.Array:

@@ -1,5 +1,6 @@
 """`processed_logits`, and its derivative."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,16 +13,20 @@ from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, se
 from tpu_spec.sampler.backends.xla import adjust, filters
 
 
-@jax.custom_jvp
+@functools.partial(jax.jit, static_argnames="vocab_size")
+@in_32_bits
 def processed_logits(
-    logits: jax.Array,  # f32[B, V]
-    meta: TPUSupportedSamplingMetadata,
-    grammar_bitmask: jax.Array | None,
-) -> jax.Array:
+    logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: jax.Array | None, vocab_size: int
+) -> jax.Array:  # [B, >=V] -> f32[B, V]
+    return _processed(logits[:, :vocab_size].astype(jnp.float32), meta, grammar_bitmask)
+
+
+@jax.custom_jvp
+def _processed(logits: jax.Array, meta: TPUSupportedSamplingMetadata, grammar_bitmask: Any) -> jax.Array:
     return _divided(adjust.adjust_logits(logits, meta, grammar_bitmask), meta)[0]
 
 
-@processed_logits.defjvp
+@_processed.defjvp
 @in_32_bits
 def _differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     """On the kept set each result is linear in its logit, and in the best one if that is subtracted."""
@@ -34,7 +39,7 @@ def _differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
     changes = jnp.where(is_kept, slopes / divisor, 0.0) * tangents[0]
     is_subtracted = ~is_precise & (jnp.arange(logits.shape[1]) == adjusted.argmax(axis=1, keepdims=True))
     changes -= jnp.where(is_subtracted, changes, 0.0).sum(axis=1, keepdims=True)
-    return processed_logits(*primals), jnp.where(is_kept, changes, 0.0)
+    return _processed(*primals), jnp.where(is_kept, changes, 0.0)
 
 
 def _divided(adjusted: jax.Array, meta: TPUSupportedSamplingMetadata) -> tuple[jax.Array, jax.Array]:

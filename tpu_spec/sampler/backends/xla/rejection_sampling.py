@@ -4,37 +4,33 @@ A row with no usable q (greedy, past the drafts, or failed) is drawn from p itse
 draft only if the two agree, which is exact too.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from tpu_spec.core import noise
+from tpu_spec.core.call import Options
 from tpu_spec.sampler.backends import chunks
 from tpu_spec.sampler.backends.batch import LogitRows
+from tpu_spec.sampler.backends.xla import filters
+from tpu_spec.sampler.backends.xla.draw import draw
 from tpu_spec.sampler.backends.xla.row_blocks import row_sums
 
 
-class Tested(NamedTuple):
-    is_accepted: jax.Array  # bool[R]
-    is_redrawn: jax.Array  # bool[R]: the row draws from its residual, unless its draft is accepted
-    log_residual: jax.Array  # f32[R, n]
-
-
-def drafter_rows(draft_logits: jax.Array, rows: LogitRows) -> jax.Array:  # [B, K, n] -> f32[R, n]
-    slots = (rows.request, jnp.minimum(rows.offset, draft_logits.shape[1] - 1))
-    return chunks.gather_entries(draft_logits, slots).astype(jnp.float32)
-
-
-def test_drafts(
-    p: jax.Array,  # f32[R, n]: the target's probabilities, of tokens that cover its kept set
-    q: jax.Array,  # f32[R, n]: the drafter's, of the same tokens
-    p_draft: jax.Array,  # f32[R]; NaN in a row that has failed
-    q_draft: jax.Array,  # f32[R]; not positive without a draft
+def tested_tokens(
+    adjusted: jax.Array,  # f32[R, V]
+    draft_logits: jax.Array,  # [B, K, >=V]
     rows: LogitRows,
-    rows_per_request: int,
-    is_block: bool,
-) -> Tested:
+    has_failed: jax.Array,  # bool[R]
+    options: Options,
+) -> jax.Array:  # i32[R]
+    num_drafts, is_block = draft_logits.shape[1], options.method == "block"
+    rows_per_request, slots = num_drafts + 1, jnp.minimum(rows.offset, num_drafts - 1)
+    drafter = chunks.gather_rows(draft_logits, rows.request * num_drafts + slots)
+    drafter = drafter[:, : options.vocab_size].astype(jnp.float32)
+    p = _softmax(filters.kept_scores(adjusted, rows.params))
+    q = _softmax((drafter - drafter.max(axis=1, keepdims=True)) * rows.params.scale[:, None])
+    p_draft = jnp.where(has_failed, jnp.nan, filters.value_at(p, rows.draft))
+    q_draft = filters.value_at(q, rows.draft)  # not positive without a draft
     # A NaN, from a failed row of either model, makes its comparison false.
     has_q, ratio = (rows.params.scale > 0) & (q_draft > 0) & (p_draft >= 0), p_draft / q_draft
     uniform, weight = noise.row_uniform((rows.params.key_left, rows.params.key_right)), jnp.ones_like(ratio)
@@ -52,7 +48,15 @@ def test_drafts(
         passes = (weight == 1) | (uniform * (mass + (1 - weight)) < mass)
         is_accepted = is_before_last_to_pass(passes, rows, rows_per_request)
     # Where rounding leaves no residual, p and q are equal and a draw from p is right.
-    return Tested(is_accepted, has_q & (residual_mass > 0), jnp.log(residual))
+    is_redrawn = has_q & (residual_mass > 0)
+    logits = jnp.where(is_redrawn[:, None], jnp.log(residual), adjusted)
+    params = jax.tree.map(lambda a, b: jnp.where(is_redrawn, a, b), rows.params.unfiltered(), rows.params)
+    return jnp.where(is_accepted, rows.draft, draw(logits, params, options.vocab_size))
+
+
+def _softmax(scores: jax.Array) -> jax.Array:
+    masses = jnp.exp(scores)
+    return masses / row_sums(masses)[:, None]
 
 
 def is_before_last_to_pass(passes: jax.Array, rows: LogitRows, rows_per_request: int) -> jax.Array:  # bool[R]

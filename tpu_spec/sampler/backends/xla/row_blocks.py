@@ -19,7 +19,7 @@ _MAX_BLOCK_ROWS = 64
 
 
 def map_row_blocks(fn: Callable[..., jax.Array], logits: jax.Array, *per_row: Any) -> jax.Array:
-    """Returns `fn(logits, *per_row)`. Every array, the result too, has one entry per row."""
+    """Returns `fn(logits, *per_row)`, which has one entry per row. It gets `per_row` as columns, [R, 1]."""
 
     def with_block(num_logits: int, min_rows: int) -> Callable[..., jax.Array]:
         block = min(max(num_logits // logits.shape[1] // min_rows, 1) * min_rows, _MAX_BLOCK_ROWS)
@@ -27,7 +27,7 @@ def map_row_blocks(fn: Callable[..., jax.Array], logits: jax.Array, *per_row: An
 
     return lax.platform_dependent(
         logits,
-        *per_row,
+        *jax.tree.map(lambda x: x[:, None], per_row),
         cpu=with_block(_CPU_BLOCK_LOGITS, min_rows=1),
         default=with_block(_ACCELERATOR_BLOCK_LOGITS, min_rows=8),
     )
