@@ -342,7 +342,7 @@ from tpu_spec.cli.main import main
 
 def add_request(self, *arguments, add=Engine.add_request, **options):
     add(self, *arguments, **options)
-    print(f"seed={self._scheduler.requests[arguments[0]].params.seed};", flush=True)
+    print(f"seed={self._scheduler.requests[arguments[0]].samples[0].params.seed};", flush=True)
 
 Engine.add_request = add_request
 sys.exit(main(sys.argv[1:]))

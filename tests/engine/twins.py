@@ -16,5 +16,6 @@ def twin_of(engine, params=None, *, seed=None, model_fields=(), **options):
         seed=seed,
         **vars(step.config) | options,
     )
-    twin._runner._executables, twin._checkpoints = engine._runner._executables, engine._checkpoints
+    twin._runner._executables = engine._runner._executables
+    twin._updates.checkpoints = engine._updates.checkpoints
     return twin

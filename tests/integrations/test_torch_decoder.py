@@ -147,7 +147,7 @@ def test_a_nan_fails_one_request_and_not_the_next_in_its_row_and_training_mode_i
 @pytest.mark.parametrize(
     ("prompts", "params", "named"),
     [
-        ("text", None, "prompts must be"),
+        ("text", None, "The prompt must be a list"),
         ([[1], []], None, "Request 1: The prompt is empty"),
         ([[tiny.VOCAB]], None, "outside the vocabulary"),
         ([1] * 40, None, "max_model_len=40"),

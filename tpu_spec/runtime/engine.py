@@ -1,12 +1,12 @@
 """`Engine`: prompts in, text out."""
 
-import numbers
+import functools
 import queue
 import random
 import secrets
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -29,11 +29,11 @@ from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
 from tpu_spec.runtime.programs import usual_numerics
-from tpu_spec.runtime.request import HostRequest
+from tpu_spec.runtime.request import HostRequest, accept_each
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
-from tpu_spec.runtime.weight_updates import Checkpoints, Followers, updated_weights
+from tpu_spec.runtime.weight_updates import Checkpoints, WeightUpdates
 from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.tokenizer import Tokenizer
 
@@ -75,10 +75,12 @@ class Engine:
             warnings.warn(
                 f"num_speculative_tokens={k}, but the drafter gives at most {most_drafts}.", stacklevel=2
             )
-        seeds, self._scopes = _source_of_seeds(seed, model), Scopes(_entropy(model))
+        if seed is not None:
+            seed = parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64
+        seeds = random.Random(_entropy(model) if seed is None else seed)
+        self._scopes = Scopes(_entropy(model))
         self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, seeds, self._scopes)
-        self._checkpoints: Checkpoints | None = None
-        self._followers = Followers.of(self._runner.programs, given_params, proposer)
+        self._updates = WeightUpdates(self._runner.programs, given_params, proposer)
         self._scheduler = Scheduler(self._runner)
         self._is_streaming = False
         # One guards who may join the queue, and the other the device. Neither waits for the other.
@@ -91,11 +93,7 @@ class Engine:
         *,
         draft: Draft = None,
         draft_config: Mapping[str, Any] | None = None,
-        num_speculative_tokens: int | str = 4,
-        method: str = "coupled",
         dtype: Any = None,
-        max_num_seqs: int = 8,
-        max_model_len: int = 2048,
         tensor_parallel_size: int = 1,
         seed: int | None = None,
         generation_config: str = "auto",
@@ -118,12 +116,6 @@ class Engine:
             generation_config: "auto" takes `default_sampling_params` from the model, and "vllm" does not.
             **options: see docs/engine.md.
         """
-        options |= {
-            "num_speculative_tokens": num_speculative_tokens,
-            "method": method,
-            "max_num_seqs": max_num_seqs,
-            "max_model_len": max_model_len,
-        }
         config = EngineConfig(**options)  # refuses a bad option before anything is downloaded
         mesh = tensor_parallel_mesh(tensor_parallel_size)
         defaults = SamplingParams(**sampling_defaults(model, generation_config))
@@ -136,7 +128,7 @@ class Engine:
             target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, seed=seed, **options
         )
         engine.default_sampling_params = defaults
-        engine._checkpoints = Checkpoints(model, draft, draft_config, dtype, mesh)
+        engine._updates.checkpoints = Checkpoints(model, draft, draft_config, dtype, mesh)
         return engine
 
     @property
@@ -174,20 +166,14 @@ class Engine:
             ValueError: naming the array or the setting that does not fit. The engine is then as it was.
         """
         with self._step_lock, usual_numerics():
-            runner = self._runner
-            updated = updated_weights(
-                runner.programs, runner.weights, self._followers, self._checkpoints, weights, draft
-            )
-            self._scheduler.restart()
-            self._scheduler.score_prompts_anew()
-            runner.clear()
-            runner.weights, self._followers = updated
+            updated = self._updates.prepare(self._runner.weights, weights, draft)
+            self._scheduler.clear(scores_anew=True)
+            self._runner.weights, self._updates.following = updated
 
     def reset_prefix_cache(self) -> None:
         """Forgets what earlier requests have left: their KV blocks, and the outputs that "suffix" keeps."""
         with self._step_lock:
-            self._scheduler.restart()
-            self._runner.clear()
+            self._scheduler.clear()
 
     def generate(
         self,
@@ -223,18 +209,9 @@ class Engine:
         extra_inputs: Sequence[Mapping[str, Any] | None] | None = None,
     ) -> Iterator[StreamUpdate]:
         """Like `generate`, but yields tokens and text as they come. Closing it drops the requests."""
-        prompt_list = _as_prompts(prompts)
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or self.default_sampling_params] * len(prompt_list)
-        lists = {"params": params, "grammars": grammars, "extra_inputs": extra_inputs}
-        columns = [_one_each(name, values, len(prompt_list)) for name, values in lists.items()]
-        requests = []
-        for index, request in enumerate(zip(prompt_list, *columns, strict=True)):
-            try:
-                requests.append(self._intake.accept(index, *request, scope=self._scopes.owner))
-            except ValueError as error:
-                raise ValueError(f"Request {index}: {error}") from None
-        return self._run(requests)
+        params = self.default_sampling_params if params is None else params
+        accept = functools.partial(self._intake.accept, scope=self._scopes.owner)
+        return self._run(accept_each(accept, prompts, params, grammars=grammars, extra_inputs=extra_inputs))
 
     def add_request(
         self,
@@ -323,39 +300,9 @@ class Engine:
                 self._is_streaming = False
 
 
-def _source_of_seeds(seed: int | None, model: Model) -> random.Random:
-    if seed is not None:
-        return random.Random(parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64)
-    return random.Random(_entropy(model))
-
-
 def _entropy(model: Model) -> bytes:
     """Returns the same random bytes on each of the model's hosts."""
     entropy = np.frombuffer(secrets.token_bytes(32), np.int32)
     if model.mesh is not None and model.mesh.is_multi_process:
         entropy = from_first_host(entropy)
     return entropy.tobytes()
-
-
-def _as_prompts(prompts: Any) -> list[Any]:
-    """One prompt counts as a list of one. Ids may come as NumPy, JAX or torch arrays."""
-    if isinstance(prompts, str):
-        return [prompts]
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        raise ValueError(
-            f"prompts must be a text, a list of ids, or a list of those, not a {type(prompts).__name__}."
-        )
-    prompts = prompts if isinstance(prompts, Sequence) else list(prompts)
-    is_single = len(prompts) > 0 and (
-        isinstance(prompts[0], numbers.Number) or getattr(prompts[0], "ndim", 1) == 0
-    )
-    return [prompts] if is_single else list(prompts)
-
-
-def _one_each(name: str, values: Sequence[Any] | None, num_prompts: int) -> Sequence[Any]:
-    if values is None:
-        return [None] * num_prompts
-    if not isinstance(values, Sequence) or len(values) != num_prompts:
-        raise ValueError(f"{name} must be a list with one entry for each of the {num_prompts} prompts.")
-    return values

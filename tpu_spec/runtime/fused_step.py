@@ -22,15 +22,6 @@ class Weights(NamedTuple):
     proposer: Any
 
 
-class Chunk(NamedTuple):
-    """The stretch of each request's tokens that one prefill call runs."""
-
-    starts: jax.Array  # i32[B]
-    num_tokens: jax.Array  # i32[B]
-    known_tokens: jax.Array  # i32[B]: follows the last chunk in place of a draw, unless it is -1
-    num_logprobs: jax.Array  # i32[B]: the request's `prompt_logprobs`; -1 for none
-
-
 class State(NamedTuple):
     """All that changes. Each program takes it by donation, and updates it in place."""
 
@@ -40,8 +31,10 @@ class State(NamedTuple):
     proposer_cache: Any
 
     def take(self, slot_ids: jax.Array) -> Self:
-        withheld = jnp.take(self.num_withheld, slot_ids, mode="clip")
-        return self._replace(table=self.table.take(slot_ids), num_withheld=withheld)
+        """Returns these slots' rows, with the whole caches. A slot past the last pads, and is idle."""
+        table, withheld = self.table.take(slot_ids), jnp.take(self.num_withheld, slot_ids, mode="clip")
+        table = table._replace(is_decoding=table.is_decoding & (slot_ids < len(self.num_withheld)))
+        return self._replace(table=table, num_withheld=withheld)
 
     def put(self, slot_ids: jax.Array, rows: Self) -> Self:
         """Returns the caches of `rows`, with its rows in their slots."""
@@ -64,6 +57,8 @@ _DecodeCarry = tuple[jax.Array, State, VerifyOutput, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class FusedStep:
+    """`prefill` and `decode` take and return the rows of `State.take`."""
+
     target: Model
     proposer: Proposer | None
     config: EngineConfig
@@ -104,27 +99,10 @@ class FusedStep:
         """Puts the arguments of `Table.joining` into a slot. The request's prefill then makes it decode."""
         return state._replace(table=state.table.put(slot_ids, Table.joining(*request)))
 
-    def prefill(
-        self,
-        weights: Weights,
-        state: State,
-        slot_ids: jax.Array,  # i32[B]; `max_num_seqs` pads
-        block_tables: jax.Array,  # i32[B, P]
-        chunk: Chunk,
-        grammar_bitmask: jax.Array,  # i32[B, 1, V / 32]
-        extra_inputs: Mapping[str, ExtraInput],
-    ) -> tuple[State, Report]:
-        """Runs one chunk of each prompt. The last chunk also gives the first token and the first drafts."""
-        rows, report = self.prefill_rows(
-            weights, state.take(slot_ids), block_tables, chunk, grammar_bitmask, extra_inputs
-        )
-        return state.put(slot_ids, rows), report
-
     def decode(
         self,
         weights: Weights,
-        state: State,
-        slot_ids: jax.Array,  # i32[B]; `max_num_seqs` pads
+        rows: State,
         block_tables: jax.Array,  # i32[B, P]
         num_steps: jax.Array,  # i32[], at most the configured number
         grammar_bitmask: jax.Array,  # i32[B, K + 1, V / 32]; it can only be right for the first step
@@ -133,9 +111,8 @@ class FusedStep:
 
         The bitmask's shape gives K, which may be any of `draft_widths`.
         """
-        rows, k = state.take(slot_ids), grammar_bitmask.shape[1] - 1
-        is_decoding = rows.table.is_decoding & (slot_ids < self.config.max_num_seqs)
-        rows = rows._replace(table=rows.table._replace(is_decoding=is_decoding).with_num_drafts(k))
+        k = grammar_bitmask.shape[1] - 1
+        rows = rows._replace(table=rows.table.with_num_drafts(k))
 
         def goes_on(carry: _DecodeCarry) -> jax.Array:
             return (carry[0] < num_steps) & carry[1].table.is_decoding.any()
@@ -146,21 +123,25 @@ class FusedStep:
             return index + 1, rows, put_rows(results, index, result), total + num_fallbacks
 
         max_logprobs = self.config.request_capacities.max_logprobs
-        nothing = VerifyOutput.empty((self.config.num_steps, len(slot_ids)), k, max_logprobs)
+        nothing = VerifyOutput.empty((self.config.num_steps, len(block_tables)), k, max_logprobs)
         _, rows, results, total = lax.while_loop(goes_on, step, (jnp.int32(0), rows, nothing, jnp.int32(0)))
         rows = rows._replace(table=rows.table.with_num_drafts(self.num_drafts))
-        return state.put(slot_ids, rows), Report(results, rows.table.drafts.token_ids, total)
+        return rows, Report(results, rows.table.drafts.token_ids, total)
 
-    def prefill_rows(
+    def prefill(
         self,
         weights: Weights,
         state: State,
-        block_tables: jax.Array,
-        chunk: Chunk,
-        grammar_bitmask: jax.Array | None,
+        block_tables: jax.Array,  # i32[B, P]
+        chunks: jax.Array,  # i32[B, 4]: the start, the number of tokens, a known token, and `prompt_logprobs`
+        grammar_bitmask: jax.Array | None,  # i32[B, 1, V / 32]
         extra_inputs: Mapping[str, ExtraInput],
     ) -> tuple[State, Report]:
-        starts, num_tokens, known_tokens, num_logprobs = chunk
+        """Runs one chunk of each prompt. The last chunk also gives the first token and the first drafts.
+
+        A known token follows the last chunk in place of a draw. -1 stands for none, and for no logprobs.
+        """
+        starts, num_tokens, known_tokens, num_logprobs = chunks.T
         table, width = state.table, self.config.prefill_widths[len(starts)]
         batch = PagedBatch.of(
             starts, num_tokens, block_tables, width=width, block_size=self.config.block_size

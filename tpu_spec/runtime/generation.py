@@ -134,7 +134,7 @@ class Generation:
             wanted = range(first, min(positions.stop, len(self.prompt) - 1))
             self.prompt_logprobs += [_entry(logprobs, place - positions.start) for place in wanted]
 
-    def record(self, steps: VerifyOutput, stats: EngineStats) -> None:
+    def record(self, steps: VerifyOutput, stats: EngineStats | None = None) -> None:
         """Takes this sample's part of a report: NumPy arrays with a leading axis of steps."""
         for step in np.flatnonzero(steps.num_sampled | steps.status).tolist():
             if self.is_finished:  # by a stop string, which the device cannot see
@@ -148,7 +148,8 @@ class Generation:
             self._num_target_steps += num_sampled > 0
             self._drafted[:num_drafted] += 1
             self._accepted[:num_accepted] += 1
-            stats.count_step(num_drafted, num_accepted, len(self.token_ids) - num_before)
+            if stats:
+                stats.count_step(num_drafted, num_accepted, len(self.token_ids) - num_before)
             if steps.status[step] and not self.is_finished:
                 self._end_on(Status(int(steps.status[step])))
 

@@ -17,7 +17,7 @@ from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime.fused_step import Chunk, FusedStep, State, Weights
+from tpu_spec.runtime.fused_step import FusedStep, Report, State, Weights
 from tpu_spec.serving.table import Table
 
 
@@ -126,27 +126,22 @@ class Programs:
             )
         if name == "admit":
             return self._program(name, step.admit, (state, _integers(1), *self._requests(1)), state)
-        run: Callable[..., Any]
+        run: Callable[..., tuple[State, Report]]
         inputs: tuple[Any, ...]
         if name in self._prefills:
             size = self._prefills[name]
-            inputs = (
-                _integers(size),
-                *self._chunks(size),
-                self.grammar_bitmask(size, 1),
-                self._extra_inputs(size),
-            )
-            run = step.prefill
+            run, inputs = step.prefill, self._prefill_inputs(size)
         else:
             size, k = self._decodes[name]
-            rows = _integers(size), _integers(size, self._config.blocks_per_sequence)
-            run, inputs = step.decode, (*rows, _integers(), self.grammar_bitmask(size, k + 1))
-        return self._program(
-            name,
-            lambda weights, *rest: run(self.unflatten(weights), *rest),
-            (self.weights, state, *inputs),
-            (state, replicated),
-        )
+            blocks = _integers(size, self._config.blocks_per_sequence)
+            run, inputs = step.decode, (blocks, _integers(), self.grammar_bitmask(size, k + 1))
+
+        def on_slots(weights: list[Any], state: State, slot_ids: jax.Array, *rest: Any) -> Any:
+            rows, report = run(self.unflatten(weights), state.take(slot_ids), *rest)
+            return state.put(slot_ids, rows), report
+
+        arguments = self.weights, state, _integers(size), *inputs
+        return self._program(name, on_slots, arguments, (state, replicated))
 
     def _program(
         self, name: str, run: Callable[..., Any], arguments: tuple[Any, ...], results: Any
@@ -163,15 +158,14 @@ class Programs:
     def grammar_bitmask(self, num_reqs: int, num_positions: int) -> jax.ShapeDtypeStruct:
         return _integers(num_reqs, num_positions, bitmask_words(self.step.target.vocab_size))
 
-    def _extra_inputs(self, count: int) -> dict[str, ExtraInput]:
+    def _prefill_inputs(self, count: int) -> tuple[Any, ...]:
         chunk = (count, self._config.prefill_widths[count])
-        return {
+        extra_inputs = {
             name: ExtraInput(jax.ShapeDtypeStruct((*chunk, *token.shape), token.dtype), _booleans(count))  # type: ignore[arg-type]
             for name, token in self.step.target.extra_inputs.items()
         }
-
-    def _chunks(self, count: int) -> tuple[Any, Chunk]:
-        return _integers(count, self._config.blocks_per_sequence), Chunk(*[_integers(count)] * 4)
+        blocks = _integers(count, self._config.blocks_per_sequence)
+        return blocks, _integers(count, 4), self.grammar_bitmask(count, 1), extra_inputs
 
     def _requests(self, count: int) -> tuple[Any, ...]:
         """Returns the arguments of `Table.joining`."""
@@ -198,20 +192,12 @@ class Programs:
         if self._config.method == "coupled":
             return state
 
-        def first_rows_drafts(
-            weights: Weights, state: State, block_tables: jax.Array, chunk: Chunk
-        ) -> Drafts:
-            rows, _ = step.prefill_rows(
-                weights, state.take(jnp.zeros(1, jnp.int32)), block_tables, chunk, None, {}
-            )
-            return rows.table.drafts
-
         # Whether drafts come with logits is the proposer's choice, which shows in what it returns.
         with _on(mesh := step.target.mesh):
-            logits = jax.eval_shape(
-                first_rows_drafts, self.unflatten(self.weights), state, *self._chunks(1)
-            ).logits
-        if logits is not None:
+            row = jax.eval_shape(State.take, state, _integers(1))
+            row = row._replace(target_cache=state.target_cache, proposer_cache=state.proposer_cache)
+            row, _ = jax.eval_shape(step.prefill, self.unflatten(self.weights), row, *self._prefill_inputs(1))
+        if (logits := row.table.drafts.logits) is not None:
             by_column = None
             if mesh and logits.shape[-1] % mesh.size == 0:
                 by_column = NamedSharding(mesh, parallel.along(2, mesh))

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from tpu_spec.compilation import compile_cache
-from tpu_spec.metadata.layout import Tables
+from tpu_spec.metadata import jax_arrays
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime.fused_step import Chunk, FusedStep, Report, State
+from tpu_spec.runtime.fused_step import FusedStep, Report, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
 
 
@@ -21,7 +21,7 @@ class PrefillRow(NamedTuple):
     slot: int
     positions: range
     known_token: int
-    num_logprobs: int | None
+    num_logprobs: int
     extra_inputs: Mapping[str, np.ndarray]  # for the whole prompt
 
 
@@ -43,15 +43,12 @@ class Runner:
         return self._executables[name]
 
     def admit(self, slot: int, token_ids: np.ndarray, batch: HostBatch, scope: bytes | None) -> None:
-        tables = {
-            name: self._input(name, batch.tables[name]) if name in batch.tables else self._constant(0, shape)
-            for name, shape in batch.shapes.items()
-        }
-        settings = self._input("settings", batch.packed)
+        mesh = self.step.target.mesh
+        arrays = jax_arrays.upload(batch, "mesh", mesh and jax.NamedSharding(mesh, jax.P()))
         self._state = self._executable("admit")(
             self._take_state(),
             self._integers("slot", [slot]),
-            TPUSupportedSamplingMetadata(settings, Tables(**tables), batch.vocab_size, batch.capacities),
+            TPUSupportedSamplingMetadata(*arrays, batch.vocab_size, batch.capacities),
             self._put(np.pad(token_ids, (0, self._config.max_model_len - len(token_ids)))[None]),
             self._integers("length", [len(token_ids)]),
             self._input("scope", np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.int32)[None]),
@@ -77,21 +74,14 @@ class Runner:
         grammar_bitmask: np.ndarray | None,
     ) -> Report:
         """Runs one chunk of each row."""
-        padding = PrefillRow(self._config.max_num_seqs, range(0), -1, None, {})
+        padding = PrefillRow(self._config.max_num_seqs, range(0), -1, -1, {})
         rows = [*rows, *[padding] * (size - len(rows))]
-        chunk = Chunk(
-            self._integers("start", [row.positions.start for row in rows]),
-            self._integers("num_tokens", [len(row.positions) for row in rows]),
-            self._integers("known_token", [row.known_token for row in rows]),
-            self._integers(
-                "logprobs", [-1 if row.num_logprobs is None else row.num_logprobs for row in rows]
-            ),
-        )
+        chunks = [(x.positions.start, len(x.positions), x.known_token, x.num_logprobs) for x in rows]
         return self._call(
             self.programs.prefill_name(size),
             self._integers("slot", [row.slot for row in rows]),
             self._input("prefill's blocks", _pad_rows(block_tables, size, 0)),
-            chunk,
+            self._integers("chunks", chunks),
             self._bitmask(grammar_bitmask, size, 1),
             {name: self._extra_input(name, rows) for name in self.step.target.extra_inputs},
         )

@@ -130,12 +130,17 @@ class Scheduler:
             self._run_round()
             updates = [update for *_, update in self._updates]
         except BaseException:  # Ctrl-C, for one
-            self.restart()
+            self._restart()
             raise
         self._updates = []
         return updates
 
-    def restart(self) -> None:
+    def clear(self, *, scores_anew: bool = False) -> None:
+        """Empties the device's caches. Unfinished requests go on, and may have their prompts scored again."""
+        self._restart(scores_anew)
+        self._runner.clear()
+
+    def _restart(self, scores_anew: bool = False) -> None:
         """Forgets all that the device holds, and queues each sample again as it was at its last update.
 
         It relies only on `requests` and `_updates`, so it repairs an interrupt at any point of a round.
@@ -150,14 +155,10 @@ class Scheduler:
             for request in self.requests.values():
                 for generation in request.samples:
                     generation.roll_back()
+                if scores_anew:
+                    request.score_prompt_anew()
             self._waiting = collections.deque(x for one in self.requests.values() for x in one.unfinished)
             self._has_to_catch_up = bool(self._waiting)
-
-    def score_prompts_anew(self) -> None:
-        """Call this right after `restart`."""
-        with self._waiting_lock:
-            for request in self.requests.values():
-                request.score_prompt_anew()
 
     def _run_round(self) -> None:
         """The round after a restart prefills to the end and waits for its own results. Otherwise frequent
@@ -283,7 +284,7 @@ class Scheduler:
             self._blocks.share(running.slot, running.block_keys[first : chunk.stop // size], first)
             self._stats.num_prefill_tokens += len(chunk)
             is_scored = generation.first_position_to_score is not None
-            num_logprobs = generation.params.prompt_logprobs if is_scored else None
+            num_logprobs = (generation.params.prompt_logprobs or 0) if is_scored else -1
             extra_inputs = generation.extra_inputs if chunk.start < len(generation.prompt) else {}
             inputs.append(PrefillRow(running.slot, chunk, running.known_token, num_logprobs, extra_inputs))
             draws = running.is_prefilled and running.known_token < 0

@@ -77,83 +77,72 @@ class Follower(NamedTuple):
     remake: Callable[[jax.Array], jax.Array]
 
 
-class Followers(NamedTuple):
-    """By their places. An array that is shared has the target's own place, and needs none."""
+class WeightUpdates:
+    """Arrays go by their places in `Programs.weights`. One that the drafter shares has the target's place.
 
-    at_start: dict[int, Follower]
-    now: dict[int, Follower]
+    Attributes:
+        checkpoints: for an engine from `from_pretrained`.
+        following: the drafter's arrays that are made from the target's.
+    """
 
-    @classmethod
-    def of(cls, programs: Programs, target: Any, proposer: Proposer | None) -> "Followers":
-        found = _followers(programs, target, proposer.params, proposer.target_copies) if proposer else {}
-        return cls(found, found)
+    def __init__(self, programs: Programs, target: Any, proposer: Proposer | None) -> None:
+        self.checkpoints: Checkpoints | None = None
+        self._unflatten, self._shapes = programs.unflatten, programs.unflatten(programs.weights)
+        self._num_in_target = len(jax.tree.leaves(target))
+        self._draft_places = programs.places[self._num_in_target :]
+        self._firsts = jax.tree.leaves(programs.step.weights.proposer)
+        self.following = self._followers(target, proposer.params, proposer.target_copies) if proposer else {}
+        self._at_start = self.following
 
+    def prepare(
+        self, current: list[jax.Array], target: Any, draft: Any
+    ) -> tuple[list[jax.Array], dict[int, Follower]]:
+        """Returns what replaces `current` and `following`."""
+        weights, following, checkpoints = list(current), self.following, self.checkpoints
+        if target is None and draft is None:
+            raise ValueError("update_weights needs the target's weights, draft=, or both.")
+        if checkpoints is None and (_is_name(target) or _is_name(draft)):
+            raise ValueError("Only an engine from from_pretrained can read a folder. Pass a pytree.")
+        draft_source = draft if _is_name(draft) else None
+        if checkpoints and draft is None and checkpoints.holds_the_draft(target):
+            draft_source = target
+        if target is not None:
+            if checkpoints and (_is_name(target) or isinstance(target, Mapping)):
+                target = checkpoints.read_target(target)
+            for place, array in enumerate(_checked_leaves("weights", target, self._shapes.target).values()):
+                weights[place] = _put_like(array, current[place])
+        if checkpoints and draft_source is not None:
+            target = self._unflatten(weights).target
+            draft, copies = checkpoints.read_draft(draft_source, target)
+            self._put_draft(weights, draft, {})
+            following = self._followers(target, draft, copies)
+        elif draft is not None:
+            following = self._put_draft(weights, draft, self._at_start)
+        for place, (source, remake) in following.items():
+            weights[place] = _put_like(remake(weights[source]), current[place])
+        return weights, following
 
-def updated_weights(
-    programs: Programs,
-    current: list[jax.Array],  # in the order of `Programs.weights`
-    followers: Followers,
-    checkpoints: Checkpoints | None,
-    target: Any,
-    draft: Any,
-) -> tuple[list[jax.Array], Followers]:
-    """Returns what replaces `current` and `followers`."""
-    if target is None and draft is None:
-        raise ValueError("update_weights needs the target's weights, draft=, or both.")
-    if checkpoints is None and (_is_name(target) or _is_name(draft)):
-        raise ValueError("Only an engine from from_pretrained can read a folder. Pass a pytree of arrays.")
-    draft_source = draft if _is_name(draft) else None
-    if checkpoints and draft is None and checkpoints.holds_the_draft(target):
-        draft_source = target
-    weights, following = list(current), followers.now
-    if target is not None:
-        if checkpoints and (_is_name(target) or isinstance(target, Mapping)):
-            target = checkpoints.read_target(target)
-        shapes = programs.unflatten(programs.weights).target
-        for place, array in enumerate(_checked_leaves("weights", target, shapes).values()):
-            weights[place] = _put_like(array, current[place])
-    if checkpoints and draft_source is not None:
-        target = programs.unflatten(weights).target
-        draft, copies = checkpoints.read_draft(draft_source, target)
-        _put_draft(programs, weights, draft, {})
-        following = _followers(programs, target, draft, copies)
-    elif draft is not None:
-        following = _put_draft(programs, weights, draft, followers.at_start)
-    for place, (source, remake) in following.items():
-        weights[place] = _put_like(remake(weights[source]), current[place])
-    return weights, followers._replace(now=following)
+    def _put_draft(self, weights: list[Any], draft: Any, at_start: dict[int, Any]) -> dict[int, Follower]:
+        """Writes into `weights`. Returns the followers that `draft` leaves as they were at the start."""
+        arrays, following = _checked_leaves("draft", draft, self._shapes.proposer).items(), {}
+        for (name, array), place, first in zip(arrays, self._draft_places, self._firsts, strict=True):
+            if place < self._num_in_target:
+                if not (array is first or _are_equal(array, weights[place])):
+                    raise ValueError(f"{name} is shared with the target, so it cannot differ from it.")
+            elif place in at_start and _are_equal(array, first):
+                following[place] = at_start[place]
+            else:
+                weights[place] = _put_like(array, weights[place])
+        return following
 
-
-def _put_draft(
-    programs: Programs, weights: list[jax.Array], draft: Any, at_start: Mapping[int, Follower]
-) -> dict[int, Follower]:
-    """Writes into `weights`. Returns those of the followers that `draft` leaves as they were at the start."""
-    shapes, following = programs.unflatten(programs.weights), {}
-    num_in_target = len(jax.tree.leaves(shapes.target))
-    arrays = _checked_leaves("draft", draft, shapes.proposer).items()
-    firsts = jax.tree.leaves(programs.step.weights.proposer)
-    for (name, array), place, first in zip(arrays, programs.places[num_in_target:], firsts, strict=True):
-        if place < num_in_target:
-            if not (array is first or _are_equal(array, weights[place])):
-                raise ValueError(f"{name} is shared with the target, so it cannot differ from the target's.")
-        elif place in at_start and _are_equal(array, first):
-            following[place] = at_start[place]
-        else:
-            weights[place] = _put_like(array, weights[place])
-    return following
-
-
-def _followers(
-    programs: Programs, target: Any, draft: Any, copies: Sequence[TargetCopy]
-) -> dict[int, Follower]:
-    sources = {id(array): place for place, array in enumerate(jax.tree.leaves(target))}
-    num_in_target, followers = len(jax.tree.leaves(target)), {}
-    for place, array in zip(programs.places[num_in_target:], jax.tree.leaves(draft), strict=True):
-        made = [(copy.source(), copy.remake) for copy in copies if copy.array is array]
-        for source, remake in [*made, (array, lambda source: source)]:
-            if place >= num_in_target and id(source) in sources:
-                followers[place] = Follower(sources[id(source)], remake)
-    return followers
+    def _followers(self, target: Any, draft: Any, copies: Sequence[TargetCopy]) -> dict[int, Follower]:
+        sources, followers = {id(array): place for place, array in enumerate(jax.tree.leaves(target))}, {}
+        for place, array in zip(self._draft_places, jax.tree.leaves(draft), strict=True):
+            made = [(copy.source(), copy.remake) for copy in copies if copy.array is array]
+            for source, remake in [*made, (array, lambda source: source)]:
+                if place >= self._num_in_target and id(source) in sources:
+                    followers[place] = Follower(sources[id(source)], remake)
+        return followers
 
 
 def _are_equal(array: Any, other: Any) -> bool:

@@ -16,7 +16,7 @@ from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ModelOutput
 from tpu_spec.proposers.drafts import Drafts
-from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer
+from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer, check_aux_hidden
 from tpu_spec.sampler.arguments import check_logprobs_mode
 from tpu_spec.serving import dense
 from tpu_spec.serving.dense import BLOCK_SIZE, Pass
@@ -156,8 +156,7 @@ class SpeculativeLoop:
         hidden: Any = None,  # [B, Q, H], for a proposer that reads the target's states
         aux: Sequence[Any] = (),  # [B, Q, H] each: the inputs of its `aux_layers`
         grammar_bitmask: Any = None,  # i32[B, K + 1, V / 32]; in a prefill [B, 1, V / 32]
-        draft_model: Callable[[Pass], Any]
-        | None = None,  # gives logits [B, 1, V] after each row's last token
+        draft_model: Callable[[Pass], Any] | None = None,  # gives logits [B, 1, V] after each last token
     ) -> VerifyOutput:
         """Takes the target's pass over `inputs()`, and returns the tokens that each row emits."""
         inputs, is_prefill = self._inputs, self.is_prefill
@@ -170,14 +169,10 @@ class SpeculativeLoop:
             raise ValueError(f"logits has shape {tuple(logits.shape)}, but must be {(*expected, 'V')}.")
         if self.proposer and draft_model:
             raise ValueError("draft_model takes the place of a proposer, and this loop has one.")
-        if (
-            self.proposer
-            and self.proposer.reads_hidden_states
-            and (hidden is None or len(aux) != len(self.proposer.aux_layers))
-        ):
-            raise ValueError(
-                f"This proposer needs hidden=, and in aux= the inputs of layers {self.proposer.aux_layers}."
-            )
+        if self.proposer and self.proposer.reads_hidden_states:
+            if hidden is None:
+                raise ValueError("This proposer needs hidden=, the states that the LM head reads.")
+            check_aux_hidden("proposer", self.proposer.aux_layers, aux)
         self._earlier_state, self._inputs = self._state, None
         result, self._state, self._cache = self._call(
             self._finish,

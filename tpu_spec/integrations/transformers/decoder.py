@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from tpu_spec.proposers import Proposer
 from tpu_spec.proposers.loading import load_proposer
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.outputs import RequestOutput
-from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.runtime.request import accept_each
 from tpu_spec.serving import SpeculativeLoop
 from tpu_spec.torch import devices, tensors
 
@@ -109,13 +108,9 @@ class TorchDecoder:
         Raises:
             ValueError: before anything runs, naming the request and the field that cannot be served.
         """
-        generations = self._accept_all(prompts, params)
+        generations = accept_each(self._accept, prompts, SamplingParams() if params is None else params)
         waiting = collections.deque(generations)
         running: list[Any] = [None] * self._loop.max_num_seqs
-        counts = [0] * self._loop.num_speculative_tokens
-        stats = EngineStats(
-            num_blocks=0, num_free_blocks=0, drafted_by_position=counts, accepted_by_position=[*counts]
-        )
         self._loop.clear()  # an interrupted call may have left rows running
         unread = None
         with self._evaluating():
@@ -128,31 +123,10 @@ class TorchDecoder:
                 self._sync()
                 # The device runs this step while the host reads the one before.
                 if unread:
-                    _record(*unread, stats)
+                    _record(*unread)
                 unread = result, list(running)
         completions = [generation.completion() for generation in generations]
         return [RequestOutput(**vars(completion), outputs=[completion]) for completion in completions]
-
-    def _accept_all(self, prompts: Any, params: Any) -> list[Generation]:
-        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
-            raise ValueError(
-                f"prompts must be a list of token ids, or several, not {type(prompts).__name__}."
-            )
-        prompts = [prompts] if prompts and isinstance(prompts[0], numbers.Integral) else prompts
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompts)
-        if not isinstance(params, Sequence) or len(params) != len(prompts):
-            raise ValueError(
-                f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts."
-            )
-        generations = []
-        for index, request in enumerate(zip(prompts, params, strict=True)):
-            try:
-                generations.append(self._accept(index, *request))
-            except ValueError as error:
-                raise ValueError(f"Request {index}: {error}") from None
-        return generations
 
     def _accept(self, index: int, prompt: Any, params: Any) -> Generation:
         loop = self._loop
@@ -207,11 +181,11 @@ class TorchDecoder:
                 module.training = is_training
 
 
-def _record(result: VerifyOutput, running: list[Generation | None], stats: EngineStats) -> None:
+def _record(result: VerifyOutput, running: list[Generation | None]) -> None:
     on_host = jax.tree.map(tensors.to_numpy, result)
     for row, generation in enumerate(running):
         if generation is not None:
-            generation.record(jax.tree.map(lambda x, row=row: x[row : row + 1], on_host), stats)
+            generation.record(jax.tree.map(lambda x, row=row: x[row : row + 1], on_host))
 
 
 def _max_length(max_model_len: int | None, contexts: list[int | None]) -> int:
