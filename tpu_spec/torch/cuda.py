@@ -90,11 +90,9 @@ def _same_for_all(value: Any, num_requests: int, logits: torch.Tensor) -> torch.
 def _checked_launcher(function: Callable[..., Any], arguments: dict[str, Any], call: Call) -> Launcher:
     if (implementation := arguments.get("implementation")) not in (None, "triton"):
         raise ValueError(f"{implementation=} cannot run on torch CUDA tensors. Use None or 'triton'.")
-    for name in ("positions", "stream"):
-        if type(arguments.get(name)) is int:  # JAX would put a number on its own device
-            arguments = arguments | {name: torch.empty(call.meta.padded_num_reqs, dtype=torch.int32)}
-    shaped = ShapedCall.of(function, arguments)
-    result_shapes = _result_shapes(shaped[0])
+    # JAX would put a number on its own device.
+    numbers = {name: call.positions for name in ("positions", "stream") if type(arguments.get(name)) is int}
+    result_shapes = _result_shapes(ShapedCall.of(function, arguments | numbers)[0])
     options = Options(
         vocab_size=call.meta.vocab_size or call.logits.shape[-1],
         logprobs_mode=arguments.get("logprobs_mode", "processed"),

@@ -21,8 +21,9 @@ from tpu_spec.metadata.sampling_metadata import (
 )
 from tpu_spec.sampler import api
 from tpu_spec.torch import metadata_arrays, tensors
-from tpu_spec.torch.arguments import run
+from tpu_spec.torch.tensor_calls import holds_tensors, run
 
+_FUNCTIONS = (api.sample, api.verify, api.processed_logits, ragged.gather_drafts)
 # The parameters that an operator takes. "meta" travels as its tensors, vocabulary size and capacities.
 _KINDS = {
     **dict.fromkeys(("logits", "target_logits", "draft_token_ids", "stream"), "Tensor"),
@@ -35,7 +36,7 @@ _KINDS = {
 }
 _ARGUMENTS = {
     function.__name__: {key: _KINDS[key] for key in inspect.signature(function).parameters if key in _KINDS}
-    for function in (api.sample, api.verify, api.processed_logits, ragged.gather_drafts)
+    for function in _FUNCTIONS
 }
 _TYPES = {"Tensor": torch.Tensor, "str": str, "int": int}
 
@@ -45,9 +46,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     first, meta = next(iter(arguments.values())), arguments.get("meta")
     described: tuple[Any, ...] = ()
     if "meta" in arguments:
-        if not isinstance(meta, TPUSupportedSamplingMetadata) or not isinstance(
-            packed_of(meta), torch.Tensor
-        ):
+        if not isinstance(meta, TPUSupportedSamplingMetadata) or not holds_tensors(meta):
             return None
         described = ([packed_of(meta), *tables_of(meta)], meta.vocab_size, [*capacity_sizes_of(meta)])
     for key in ("positions", "stream"):
@@ -73,7 +72,7 @@ def _fits(value: Any, kind: str | None) -> bool:
     return kind.endswith("?") if value is None else isinstance(value, _TYPES[kind.removesuffix("?")])
 
 
-def _register(function: Callable[..., Any], empty_results: Callable[[dict[str, Any]], Any]) -> None:
+def _register(function: Callable[..., Any]) -> None:
     kinds = _ARGUMENTS[function.__name__]
     schema = ", ".join(f"{kind} {key}" for key, kind in kinds.items())
     if function is not ragged.gather_drafts:
@@ -94,48 +93,33 @@ def _register(function: Callable[..., Any], empty_results: Callable[[dict[str, A
     operator = torch.library.custom_op(
         f"tpu_spec::{function.__name__}", compute, mutates_args=(), schema=f"({schema}) -> Tensor[]"
     )
-    operator.register_fake(lambda *values: jax.tree.leaves(empty_results(named(values))))
+    operator.register_fake(lambda *values: jax.tree.leaves(_empty_results(function.__name__, named(values))))
 
 
-# The shape functions. They are written out, as a trace by JAX would fix every dynamic size.
+def _empty_results(name: str, arguments: dict[str, Any]) -> Any:
+    """The operators' shape function. It is written out, as a trace by JAX would fix every dynamic size."""
+    first = next(iter(arguments.values()))
+
+    def integers(*shape: int) -> Any:
+        return first.new_empty(shape, dtype=torch.int32)
+
+    if name == "gather_drafts":
+        rows, num_drafts = arguments["prefill_lens"].shape[0], arguments["num_speculative_tokens"]
+        return GatheredDrafts(integers(rows, num_drafts), integers(rows), integers(rows).bool())
+    meta = arguments["meta"]
+    rows = meta.padded_num_reqs
+    if name == "processed_logits":
+        return integers(rows, meta.vocab_size or first.shape[-1]).float()
+    slots = (rows,) if name == "sample" else (rows, arguments["draft_token_ids"].shape[-1] + 1)
+    top = (*slots, meta.capacities.max_logprobs)
+    logprobs = Logprobs(integers(*slots).float(), integers(*slots), integers(*top), integers(*top).float())
+    if name == "sample":
+        return SampleOutput(integers(rows), integers(rows), logprobs)
+    return VerifyOutput(integers(*slots), logprobs, integers(rows), integers(rows), integers(rows))
 
 
-def _integers(like: torch.Tensor, *shape: int) -> Any:
-    return like.new_empty(shape, dtype=torch.int32)
-
-
-def _empty_logprobs(token_ids: Any, meta: TPUSupportedSamplingMetadata) -> Logprobs:
-    top_ids = _integers(token_ids, *token_ids.shape, meta.capacities.max_logprobs)
-    return Logprobs(token_ids.float(), token_ids.clone(), top_ids, top_ids.float())
-
-
-def _empty_sample(arguments: dict[str, Any]) -> SampleOutput:
-    token_ids = _integers(arguments["logits"], arguments["meta"].padded_num_reqs)
-    return SampleOutput(token_ids, token_ids.clone(), _empty_logprobs(token_ids, arguments["meta"]))
-
-
-def _empty_verify(arguments: dict[str, Any]) -> VerifyOutput:
-    logits, meta = arguments["target_logits"], arguments["meta"]
-    token_ids = _integers(logits, meta.padded_num_reqs, arguments["draft_token_ids"].shape[-1] + 1)
-    counts = [_integers(logits, meta.padded_num_reqs) for _ in range(3)]
-    return VerifyOutput(token_ids, _empty_logprobs(token_ids, meta), *counts)
-
-
-def _empty_processed(arguments: dict[str, Any]) -> torch.Tensor:
-    logits, meta = arguments["logits"], arguments["meta"]
-    return logits.new_empty((meta.padded_num_reqs, meta.vocab_size or logits.shape[-1]), dtype=torch.float32)
-
-
-def _empty_drafts(arguments: dict[str, Any]) -> GatheredDrafts:
-    positions = _integers(arguments["input_ids"], arguments["prefill_lens"].shape[0])
-    drafts = _integers(positions, positions.shape[0], arguments["num_speculative_tokens"])
-    return GatheredDrafts(drafts, positions, positions.bool())
-
-
-_register(api.sample, _empty_sample)
-_register(api.verify, _empty_verify)
-_register(api.processed_logits, _empty_processed)
-_register(ragged.gather_drafts, _empty_drafts)
+for _function in _FUNCTIONS:
+    _register(_function)
 
 
 @torch.library.custom_op("tpu_spec::append_tokens", mutates_args=())

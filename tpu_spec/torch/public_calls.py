@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from tpu_spec.metadata import ragged
 from tpu_spec.sampler import api
 from tpu_spec.torch import tensors
-from tpu_spec.torch.arguments import holds_tensors, run
+from tpu_spec.torch.tensor_calls import holds_tensors, run
 
 P = ParamSpec("P")
 Result = TypeVar("Result")

@@ -143,11 +143,9 @@ def to_device(name: str, array: Any, device: Any) -> Any:
             return _narrowed(array)
         if array.device.type != "cpu":
             raise ValueError(f"{name} is on {array.device}, but the call runs on {device}.")
-        return (
-            as_torchax(jnp.array(shared_with_jax(array)))
-            if is_torchax(device)
-            else _narrowed(array).to(device)
-        )
+        if is_torchax(device):
+            return as_torchax(jnp.array(shared_with_jax(array)))
+        return _narrowed(array).to(device)
     if not isinstance(array, jax.Array):
         return _from_host(name, np.asarray(array), device)
     if is_torchax(device):

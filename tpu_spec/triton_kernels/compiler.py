@@ -6,27 +6,9 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.jit import type_canonicalisation_dict as triton_types
 
 from tpu_spec.triton_kernels.launch import ALIGNMENT, Aligned, Buffer, Launch, is_constant
-
-_TYPES = {
-    "bool": "u1",
-    "int8": "i8",
-    "int16": "i16",
-    "int32": "i32",
-    "uint8": "u8",
-    "uint16": "u16",
-    "uint32": "u32",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
-    "float8_e4m3fn": "fp8e4nv",
-    "float8_e5m2": "fp8e5",
-}
-
-
-def can_overlap_launches(target: GPUTarget) -> bool:
-    return target.backend == "cuda" and target.arch >= 90
 
 
 def integer_type(value: int) -> str:
@@ -50,7 +32,7 @@ def _variant(launch: Launch) -> tuple[Any, ...]:
             return "constexpr"
         if isinstance(argument, Aligned) or (isinstance(argument, Buffer) and argument.is_aligned):
             aligned.append(path)
-        return f"*{_TYPES[argument.dtype]}" if isinstance(argument, Buffer) else integer_type(argument)
+        return f"*{triton_types[argument.dtype]}" if isinstance(argument, Buffer) else integer_type(argument)
 
     types = tuple(type_of(argument, (index,)) for index, argument in enumerate(launch.arguments))
     return launch.kernel, types, tuple(constants), tuple(aligned), tuple(launch.options.items())

@@ -18,8 +18,6 @@ def append_tokens(changing: list[Any], token_ids: Any) -> list[Any]:
     tokens = (token_ids[:, None] if token_ids.ndim == 1 else token_ids).contiguous()
     if tokens.numel():
         _append[(len(tokens),)](*(Matrix(array, array.shape[1]) for array in (*copies, tokens)))
-    is_added = token_ids >= 0
-    copies[0][:, layout.COLUMN["position"]].add_(is_added if is_added.ndim == 1 else is_added.sum(1))
     return copies
 
 
@@ -28,11 +26,9 @@ def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens:
     request = tl.program_id(0).to(tl.int64)
     settings = row_of(packed, request)
     num_distinct = tl.load(settings + column("num_distinct_outputs"))
-    min_left, max_left = (
-        tl.load(settings + column("min_tokens_left")),
-        tl.load(settings + column("max_tokens_left")),
-    )
-    place = tl.zeros([], tl.int32)
+    min_left = tl.load(settings + column("min_tokens_left"))
+    max_left = tl.load(settings + column("max_tokens_left"))
+    position, place = tl.load(settings + column("position")), tl.zeros([], tl.int32)
     while place < tokens.stride:
         token = tl.load(row_of(tokens, request) + place).to(tl.int32)
         if token >= 0:
@@ -47,6 +43,7 @@ def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens:
                 tl.store(
                     row_of(recent, request) + ages, tl.where(ages > 0, older, token + 1), ages < recent.stride
                 )
+            position += 1
             min_left = tl.maximum(min_left - 1, 0)
             max_left = tl.where(max_left == _NO_LIMIT, max_left, tl.maximum(max_left - 1, 0))
         tl.debug_barrier()
@@ -54,6 +51,7 @@ def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens:
     tl.store(settings + column("num_distinct_outputs"), num_distinct)
     tl.store(settings + column("min_tokens_left"), min_left)
     tl.store(settings + column("max_tokens_left"), max_left)
+    tl.store(settings + column("position"), position)
 
 
 @triton.jit

@@ -1,11 +1,12 @@
 """Runs the kernels inside a JAX program. On a GPU each launch is a custom call, and no Python runs."""
 
+import functools
 import importlib.util
 import zlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import triton
 from jaxlib import gpu_triton
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from tpu_spec.core.call import Call, Options
 from tpu_spec.triton_kernels import compiler
-from tpu_spec.triton_kernels.launch import Buffer, Launch, launches, parameters, scratch_shape
+from tpu_spec.triton_kernels.launch import Buffer, Launch, as_buffers, launches, parameters, scratch_shape
 
 Results = TypeVar("Results")
 
@@ -34,15 +35,17 @@ def call(call: Call, options: Options, result_shapes: Results) -> Results:
     """Returns a `SampleOutput`, a `VerifyOutput` or processed logits, shaped like `result_shapes`."""
     if triton.knobs.runtime.interpret:
         return _interpreted(call, options, result_shapes)
-    scratch = jax.ShapeDtypeStruct(scratch_shape(call, options), jnp.int32)
-    arrays, structure = jax.tree.flatten((call, scratch, result_shapes))
-    buffers = [Buffer(index, x.shape, x.dtype.name, x.shape[-1], True) for index, x in enumerate(arrays)]
-    target, first_written = _target(), len(jax.tree.leaves(call))
-    inputs, scratch_buffer, results = jax.tree.unflatten(structure, buffers)
-    listed = launches(inputs, scratch_buffer, results, options, overlap=compiler.can_overlap_launches(target))
+    list_launches = functools.partial(launches, options=options, target=_target())
+    return run(list_launches, call, (scratch_shape(call, options), result_shapes))[1]
+
+
+def run(list_launches: Callable[[Any, Any], list[Launch]], inputs: Any, outputs: Results) -> Results:
+    """`outputs` are shapes. `list_launches` gets both pytrees with a `Buffer` for each array."""
+    arrays, structure = jax.tree.flatten((inputs, outputs))
+    target, listed = _target(), list_launches(*as_buffers((inputs, outputs)))
     for launch, kernel in zip(listed, compiler.compile_launches(listed, target), strict=True):
-        _add_custom_call(launch, _descriptor(launch, kernel, target), arrays, first_written)
-    return jax.tree.unflatten(structure, arrays)[2]
+        _add_custom_call(launch, _descriptor(launch, kernel, target), arrays, len(jax.tree.leaves(inputs)))
+    return jax.tree.unflatten(structure, arrays)[1]
 
 
 def _target() -> GPUTarget:

@@ -1,6 +1,7 @@
 """Lists the launches that make up a call. It reads shapes only: `jax_call` and `torch_call` run the list."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -55,19 +56,19 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-def scratch_shape(call: Call, options: Options) -> tuple[int, int]:
-    """Returns the shape of the int32 scratch array: as many whole requests as fit the budget."""
-    num_requests, slots = call.positions.shape[0], call.num_drafts + 1
-    words = words_per_slot(options.vocab_size, packed_of(call.meta).shape[1] - FIRST_STOP_COLUMN)
-    most = max(min(options.max_chunk_bytes // (4 * words), _MAX_SLOTS_PER_LAUNCH) // slots, 1)
-    return triton.cdiv(num_requests, triton.cdiv(num_requests, most)) * slots, words
+def as_buffers(arrays: Any) -> Any:
+    """Describes a pytree of JAX arrays, torch tensors or shapes."""
+    numbers = itertools.count()
+    return jax.tree.map(lambda array: _buffer(next(numbers), array), arrays)
 
 
-def launches(call: Call, scratch: Buffer, results: Any, options: Options, *, overlap: bool) -> list[Launch]:
-    """Returns the launches that fill `results`: a `SampleOutput`, a `VerifyOutput` or processed logits.
+def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: Any) -> list[Launch]:
+    """Returns the launches that fill scratch memory and a `SampleOutput`, `VerifyOutput` or processed logits.
 
-    Every array is a `Buffer`. With `overlap`, from Hopper on, a launch may start before the last one ends.
+    Every array is a `Buffer`. The `GPUTarget` is None for Triton's interpreter.
     """
+    scratch, results = written
+    overlap = target is not None and target.backend == "cuda" and target.arch >= 90
     if options.method == "coupled" or not call.num_drafts:
         call = call._replace(draft_logits=None)
     batch, slots = _batch(call, scratch, options, overlap), call.num_drafts + 1
@@ -98,6 +99,24 @@ def is_constant(argument: Any) -> bool:
 def parameters(launch: Launch) -> list[Buffer | int]:
     """Returns what the compiled kernel takes, in order."""
     return [leaf for leaf in jax.tree.leaves(launch.arguments) if not is_constant(leaf)]
+
+
+def scratch_shape(call: Call, options: Options) -> jax.ShapeDtypeStruct:
+    """Has room for as many whole requests as fit the budget."""
+    num_requests, slots = call.positions.shape[0], call.num_drafts + 1
+    words = words_per_slot(options.vocab_size, packed_of(call.meta).shape[1] - FIRST_STOP_COLUMN)
+    most = max(min(options.max_chunk_bytes // (4 * words), _MAX_SLOTS_PER_LAUNCH) // slots, 1)
+    num_launches = triton.cdiv(num_requests, most)
+    return jax.ShapeDtypeStruct((triton.cdiv(num_requests, num_launches) * slots, words), "int32")
+
+
+def _buffer(number: int, array: Any) -> Buffer:
+    shape, dtype = tuple(array.shape), str(array.dtype).removeprefix("torch.")
+    if not hasattr(array, "data_ptr"):  # JAX's arrays and new tensors are contiguous and aligned
+        return Buffer(number, shape, dtype, shape[-1], True)
+    # A single row's stride is arbitrary, and for the metadata's tables it stands for their width.
+    stride = shape[-1] if array.is_contiguous() else array.flatten(0, -2).stride(0)
+    return Buffer(number, shape, dtype, stride, array.data_ptr() % ALIGNMENT == 0)
 
 
 def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batch:

@@ -36,16 +36,8 @@ def draft_row(batch: Batch, slot: Slot) -> Row:
 
 @triton.jit
 def _plain_row(batch: Batch, slot: Slot, logits: tl.tensor, summary: Summary, scratch: Scratch) -> Row:
-    return Row(
-        logits,
-        slot.scratch,
-        tl.full([], False, tl.int1),
-        tl.full([], False, tl.int1),
-        batch.vocab_size,
-        tl.cdiv(batch.vocab_size, SPAN) * LANES,
-        summary,
-        scratch,
-    )
+    never, num_groups = tl.full([], False, tl.int1), tl.cdiv(batch.vocab_size, SPAN) * LANES
+    return Row(logits, slot.scratch, never, never, batch.vocab_size, num_groups, summary, scratch)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 
 from tpu_spec.core.call import Call, Options
 from tpu_spec.triton_kernels import compiler
-from tpu_spec.triton_kernels.launch import ALIGNMENT, Buffer, launches, scratch_shape
+from tpu_spec.triton_kernels.launch import Buffer, as_buffers, launches, scratch_shape
 
 _NO_HOOKS = (None, None, None)
 
@@ -30,18 +30,13 @@ class Launcher:
 
     def __init__(self, call: Call, options: Options, result_shapes: Any) -> None:
         self._device = call.logits.device
-        scratch = jax.ShapeDtypeStruct(scratch_shape(call, options), "int32")
-        leaves, structure = jax.tree.flatten((call, scratch, result_shapes))
-        self._written = [
-            (leaf.shape, getattr(torch, leaf.dtype.name)) for leaf in leaves if not torch.is_tensor(leaf)
-        ]
-        self._results: Any = jax.tree.structure(result_shapes)
-        buffers = [_buffer(number, leaf) for number, leaf in enumerate(leaves)]
-        inputs, scratch_buffer, results = jax.tree.unflatten(structure, buffers)
         self._is_interpreted = triton.knobs.runtime.interpret
         target = None if self._is_interpreted else triton.runtime.driver.active.get_current_target()
-        overlap = target is not None and compiler.can_overlap_launches(target)
-        self._launches = launches(inputs, scratch_buffer, results, options, overlap=overlap)
+        written = (scratch_shape(call, options), result_shapes)
+        inputs, outputs = as_buffers((call, written))
+        self._launches = launches(inputs, outputs, options, target)
+        self._written = [(x.shape, getattr(torch, x.dtype.name)) for x in jax.tree.leaves(written)]
+        self._results: Any = jax.tree.structure(result_shapes)
         arguments = [launch.arguments for launch in self._launches]
         if target is not None:
             self._kernels = compiler.compile_launches(self._launches, target, self._device.index)
@@ -71,15 +66,6 @@ class Launcher:
         for place, number in self._pointers:
             arguments[place] = buffers[number]
         return jax.tree.unflatten(self._structure, arguments)
-
-
-def _buffer(number: int, leaf: Any) -> Buffer:
-    shape, dtype = tuple(leaf.shape), str(leaf.dtype).removeprefix("torch.")
-    if not torch.is_tensor(leaf):
-        return Buffer(number, shape, dtype, shape[-1], True)
-    # A single row's stride is arbitrary, and for the metadata's tables it stands for their width.
-    stride = shape[-1] if leaf.is_contiguous() else leaf.flatten(0, -2).stride(0)
-    return Buffer(number, shape, dtype, stride, leaf.data_ptr() % ALIGNMENT == 0)
 
 
 def _plain(argument: Any) -> Any:
