@@ -98,13 +98,8 @@ def reset_the_cache_now_and_then(llm, step):
 @pytest.mark.exhaustive
 def test_histories_outlive_dropped_tokens_and_outgrow_their_room(model):
     small = {"tpu_spec": engines.SMALL_LISTS | {"max_distinct_output_tokens": 16}}
-    long_lists = {  # it joins while others run
-        "stop_token_ids": FREQUENT_IDS[:9],
-        "bad_words": ["".join(word) for word in itertools.product("JKL", repeat=4)][::2],
-    }
-    requests = [*REQUESTS[:8], expected.with_every_parameter(8) | long_lists, *REQUESTS[8:]]
-    run = engines.run(model, requests, before_step=reset_the_cache_now_and_then, additional_config=small)
-    check_all(requests, run.answers)
+    run = engines.run(model, REQUESTS, before_step=reset_the_cache_now_and_then, additional_config=small)
+    check_all(REQUESTS, run.answers)
     assert run.counters["num_preemptions"] > 0
     assert "jit(widen_histories)" in run.late_compiles
 

@@ -17,7 +17,7 @@ import pytest
 
 from tests.integrations.real_vllm import expected
 from tests.integrations.real_vllm.expected import Answer
-from tests.integrations.real_vllm.tiny_models import FREQUENT_IDS, TOKENIZER, VOCAB
+from tests.integrations.real_vllm.tiny_models import FREQUENT, FREQUENT_IDS, TOKENIZER, VOCAB
 
 # These only fit the server to a CPU.
 SIZES = "--dtype float32 --max-num-seqs 8 --max-num-batched-tokens 64 --block-size 16"
@@ -27,6 +27,8 @@ RUNNERS_LATE_COMPILES = {"split", "run_compute_logits", "_select_from_array_fn"}
 RUNNERS_LATE_COMPILES |= {"_prepare_inputs", "extend_logits_simple"}
 BAD_PARAMETERS = [
     ({"logit_bias": dict.fromkeys(range(1100), 1.0)}, r"logit_bias has 1100.*--additional-config"),
+    ({"stop_token_ids": [*range(300)], "min_tokens": 1}, r"stop_token_ids.* has 300.*max_stop_token_ids"),
+    ({"bad_words": [letter * 100 for letter in FREQUENT]}, r"bad_words.* has 1200.*max_bad_words_tokens"),
     ({"logit_bias": {VOCAB: 1.0}}, "logit_bias"),
     ({"bad_words": ["AB" * 150]}, r"bad_words has 300 tokens.*Shorten"),
     ({"min_tokens": 20, "max_tokens": 10}, "min_tokens"),

@@ -100,22 +100,23 @@ def _check_sampler_can_serve(vllm_params: Any, config: Any) -> None:
     try:
         params = parameters.convert(vllm_params, vocab_size)
         _check_capacities(params, capacities)
-        HostBatch(1, vocab_size, parameters.with_room_for(params, capacities)).add(
-            0, params, prompt_token_ids=()
-        )
+        HostBatch(1, vocab_size, capacities).add(0, params, prompt_token_ids=())
     except ValueError as error:
         raise Refusal(str(error)) from None
 
 
 def _check_capacities(params: SamplingParams, capacities: Capacities) -> None:
-    """The other capacities grow."""
-    count, limit = len(params.logit_bias or ()), capacities.max_logit_bias
-    if count > limit:
-        setting = json.dumps({parameters.CONFIG_KEY: {"max_logit_bias": count}})
-        raise ValueError(
-            f"logit_bias has {count} entries, but this server takes {limit}. Send fewer, or start vLLM with"
-            f" --additional-config '{setting}'."
-        )
+    needs = {
+        "max_logit_bias": ("logit_bias", len(params.logit_bias or ())),
+        "max_stop_token_ids": ("stop_token_ids, with min_tokens,", len(params.stop_token_ids or ())),
+        "max_bad_words_tokens": ("bad_words, as tokens,", sum(map(len, params.bad_words_token_ids or ()))),
+    }
+    for name, (what, count) in needs.items():
+        if count > (limit := getattr(capacities, name)):
+            raise ValueError(
+                f"{what} has {count} entries, but this server takes {limit}. Send fewer, or start vLLM with"
+                f" --additional-config '{json.dumps({parameters.CONFIG_KEY: {name: count}})}'."
+            )
     length, limit = max(map(len, params.bad_words_token_ids or ()), default=0), capacities.max_bad_word_length
     if length > limit:
         raise ValueError(f"One of bad_words has {length} tokens, but this server takes {limit}. Shorten it.")

@@ -43,7 +43,7 @@ class _LoopMetadata:
 
 def install() -> None:
     around(TPUModelRunner, "_execute_model", _choose_loop)
-    around(TPUModelRunner, "_execute_continue_decode", _serve)
+    around(TPUModelRunner, "_execute_continue_decode", _calling)
     around(CompilationManager, "_precompile_continue_decode", _warm_up)
     around(tpu_runner, "continue_decode", _run_loop)
     around(compilation_manager, "continue_decode", _run_loop)
@@ -64,21 +64,15 @@ def _can_loop(state: Any, num_computed: int) -> bool:
     return num_computed + 1 >= state.num_tokens and output_readers(state.sampling_params) <= {"min_tokens"}
 
 
-def _serve(execute: Callable[..., Any], runner: Any, scheduler_output: Any) -> Any:
-    return _calling(runner, scheduler_output, lambda: execute(runner, scheduler_output))
-
-
 def _warm_up(precompile: Callable[..., None], manager: Any) -> None:
     precompile(manager)
-    _calling(manager.runner, None, manager._flush_compilations)
+    _calling(lambda *_: manager._flush_compilations(), manager.runner, None)
 
 
-def _calling(runner: Any, scheduler_output: Any, function: Callable[[], Any]) -> Any:
-    token = _caller.set((runner, scheduler_output))
-    try:
-        return function()
-    finally:
-        _caller.reset(token)
+def _calling(function: Callable[..., Any], runner: Any, scheduler_output: Any) -> Any:
+    context = contextvars.copy_context()
+    context.run(_caller.set, (runner, scheduler_output))
+    return context.run(function, runner, scheduler_output)
 
 
 def _run_loop(loop: Callable[..., Any], **given: Any) -> Any:

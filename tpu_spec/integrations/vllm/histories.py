@@ -29,16 +29,13 @@ def empty_histories(num_slots: int, vocab_size: int, capacities: Capacities) -> 
 
 
 def widen_histories(histories: Table, capacities: Capacities) -> Table:
-    """Returns the same requests with more room for their lists."""
+    """Returns the same requests with more room for their outputs."""
     meta = histories.meta
     assert meta.vocab_size is not None
     shapes, structure = jax.tree.flatten(metadata_shape(meta.padded_num_reqs, meta.vocab_size, capacities))
-    blanks = [-1] + [0] * len(Tables._fields)  # the first table ends with the stop tokens
-    tables = [
-        jnp.pad(table, ((0, 0), (0, shape.shape[1] - table.shape[1])), constant_values=blank)
-        for table, shape, blank in zip(jax.tree.leaves(meta), shapes, blanks, strict=True)
-    ]
-    return histories._replace(meta=jax.tree.unflatten(structure, tables))
+    tables = zip(jax.tree.leaves(meta), shapes, strict=True)
+    padded = [jnp.pad(table, ((0, 0), (0, wide.shape[1] - table.shape[1]))) for table, wide in tables]
+    return Table(jax.tree.unflatten(structure, padded))
 
 
 def as_records(batch: HostBatch, slots: list[int]) -> np.ndarray:  # i32[J, width]

@@ -41,15 +41,3 @@ def capacities_of(vllm_config: Any) -> Capacities:
     # No output is longer than the model, and a quarter of this room is kept free.
     outputs = min(_CAPACITIES.max_distinct_output_tokens, 2 * model.max_model_len) if model else 1
     return dataclasses.replace(_CAPACITIES, **{"max_distinct_output_tokens": outputs} | given)
-
-
-def with_room_for(params: SamplingParams, capacities: Capacities) -> Capacities:
-    """Returns capacities that hold the request's stop tokens and bad words. They grow to powers of two."""
-    needs = {
-        "max_stop_token_ids": len(params.stop_token_ids or ()),
-        "max_bad_words_tokens": sum(map(len, params.bad_words_token_ids or ())),
-    }
-    grown = {
-        name: 1 << (need - 1).bit_length() for name, need in needs.items() if need > getattr(capacities, name)
-    }
-    return dataclasses.replace(capacities, **grown) if grown else capacities

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from tpu_inference.layers.common.sharding import ShardingAxisName
 
-from tpu_spec.integrations.vllm import parameters
 from tpu_spec.integrations.vllm.histories import PADDING_SLOT
 from tpu_spec.integrations.vllm.programs import ANY_DRAFT, Axes, Programs
 from tpu_spec.integrations.vllm.slots import Slots
@@ -31,21 +30,13 @@ class Sampler:
             names = (names,) if isinstance(names, str) else names or ()
             return tuple(name for name in names if name in runner.mesh.shape)
 
-        names, model = ShardingAxisName, runner.model_config
+        names = ShardingAxisName
         self.axes = Axes(runner.mesh, *map(present, (names.ATTN_DATA, names.MLP_DATA, names.MLP_TENSOR)))
         self.programs = Programs(self.axes)
         self.num_drafts = runner.input_batch.num_speculative_tokens
         self.max_num_reqs = runner.max_num_reqs
         self.req_ids_dp: ByRank = {rank: [] for rank in range(runner.dp_size)}
-        self.slots = Slots(
-            runner.mesh,
-            runner.max_num_reqs,
-            model.get_vocab_size(),
-            parameters.capacities_of(runner.vllm_config),
-            tokens_per_step=self.num_drafts + 1,
-            # Replicas share --seed, and must not give their requests the same seeds.
-            seed=f"{model.seed} {runner.parallel_config.data_parallel_index}",
-        )
+        self.slots = Slots(runner)
 
     def begin_step(self, req_ids_dp: ByRank, states: Mapping[str, Any], scheduled: Mapping[str, int]) -> None:
         """A request whose prompt goes on draws nothing, and has no slot. One with a slot is past that."""
@@ -54,7 +45,8 @@ class Sampler:
             req_id
             for req_ids in req_ids_dp.values()
             for req_id in req_ids
-            if req_id in drew or draws(states[req_id], scheduled)
+            if req_id in drew
+            or states[req_id].num_computed_tokens + scheduled[req_id] >= states[req_id].num_tokens
         ]
         self.slots.assign(drawing, states)
 
@@ -128,10 +120,6 @@ class Sampler:
             )
             indices[rank, rows_per_rank : rows_per_rank + len(own)] = firsts + own
         return indices.reshape(-1)
-
-
-def draws(state: Any, scheduled: Mapping[str, int]) -> bool:
-    return state.num_computed_tokens + scheduled[state.req_id] >= state.num_tokens
 
 
 _samplers: weakref.WeakKeyDictionary[Any, Sampler] = weakref.WeakKeyDictionary()

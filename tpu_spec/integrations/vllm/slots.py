@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_spec.integrations.vllm import histories, parameters
 from tpu_spec.integrations.vllm.histories import PADDING_SLOT
-from tpu_spec.metadata.layout import Capacities
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import has_penalties
 from tpu_spec.serving.table import Table
@@ -28,25 +27,22 @@ class Slots:
         slot_of: the slots of the requests that draw a token in this step.
     """
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        max_num_reqs: int,
-        vocab_size: int,
-        capacities: Capacities,
-        *,
-        tokens_per_step: int,
-        seed: str,
-    ) -> None:
-        self._vocab_size, self._capacities, self._tokens_per_step = vocab_size, capacities, tokens_per_step
-        whole = NamedSharding(mesh, PartitionSpec())
+    def __init__(self, runner: Any) -> None:
+        model, max_num_reqs = runner.model_config, runner.max_num_reqs
+        self._vocab_size, self._capacities = (
+            model.get_vocab_size(),
+            parameters.capacities_of(runner.vllm_config),
+        )
+        self._tokens_per_step = runner.input_batch.num_speculative_tokens + 1
+        whole = NamedSharding(runner.mesh, PartitionSpec())
         self._write = jax.jit(histories.write_records, donate_argnums=0, out_shardings=whole)
         self._widen = jax.jit(histories.widen_histories, static_argnums=1, out_shardings=whole)
         empty = jax.jit(histories.empty_histories, static_argnums=(0, 1, 2), out_shardings=whole)
-        self.histories: Table = empty(max_num_reqs + 1, vocab_size, capacities)
+        self.histories: Table = empty(max_num_reqs + 1, self._vocab_size, self._capacities)
         self.slot_of: dict[str, int] = {}
         self._free = [slot for slot in range(max_num_reqs + 1) if slot != PADDING_SLOT]
-        self._random = random.Random(seed)
+        # Replicas share --seed, and must not give their requests the same seeds.
+        self._random = random.Random(f"{model.seed} {runner.parallel_config.data_parallel_index}")
         self._seeds: dict[str, int] = {}  # of unseeded requests, for their whole life
         self._step = 0
         self._room_until: dict[str, int] = {}  # the last step that a penalised request's outputs surely fit
@@ -82,7 +78,6 @@ class Slots:
     def _join(self, states: list[Any]) -> None:
         all_params = [parameters.convert(state.sampling_params, self._vocab_size) for state in states]
         for state, params in zip(states, all_params, strict=True):
-            self._grow_to(parameters.with_room_for(params, self._capacities))
             if has_penalties(params):
                 self._make_room(state)
         batch = HostBatch(_JOINS_PER_COPY, self._vocab_size, self._capacities)
@@ -110,12 +105,8 @@ class Slots:
         capacity = self._capacities.max_distinct_output_tokens
         while 4 * needed > 3 * capacity and capacity < self._vocab_size:
             capacity *= 2
-        if capacity != self._capacities.max_distinct_output_tokens:
-            self._grow_to(dataclasses.replace(self._capacities, max_distinct_output_tokens=capacity))
+        if capacity != self._capacities.max_distinct_output_tokens:  # every program now compiles again
+            self._capacities = dataclasses.replace(self._capacities, max_distinct_output_tokens=capacity)
+            self.histories = self._widen(self.histories, self._capacities)
         room = capacity - needed if capacity < self._vocab_size else capacity
         self._room_until[state.req_id] = self._step + room // self._tokens_per_step
-
-    def _grow_to(self, capacities: Capacities) -> None:
-        if capacities != self._capacities:  # every program now compiles again
-            self._capacities = capacities
-            self.histories = self._widen(self.histories, capacities)
