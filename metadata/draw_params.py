@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     NO_TOKEN_LEFT = 2  # every logit is -inf or masked
     HISTORY_FULL = 3  # a penalised request outgrew `Capacities.max_distinct_output_tokens`
     TOO_MANY_ROWS = 4  # `cu_num_logits` gives the request more than K + 1 rows, or rows that do not exist
+    SAMPLING_MASK_FULL = 5  # the kept set is larger than `Capacities.max_sampling_mask`
 
 
 class DrawParams(NamedTuple):

@@ -1,4 +1,4 @@
-"""Appends tokens to the history that penalties, bad words, length limits and noise read, on the device."""
+"""Appends tokens to the history that penalties, bad words, budgets, limits and noise read, on the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +16,10 @@ from tpu_spec.metadata.layout import (
     unpack_settings,
     with_settings,
 )
+from tpu_spec.metadata.thinking import Progress
 
 Arrays = tuple[Any, Tables]  # a batch's settings, i32[B, columns], and its tables
-_History = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # ids, counts, how many, recent
+_History = tuple[jax.Array, jax.Array, jax.Array, jax.Array, Progress]  # ids, counts, how many, recent
 _CHANGING = [Tables._fields.index(name) for name in ("output_ids", "output_counts", "recent_outputs")]
 
 
@@ -26,7 +27,8 @@ def advance(arrays: Arrays, token_ids: Any, append: Callable[..., list[Any]]) ->
     """`append` is `append_tokens`, or what stands for it on the arrays' device."""
     packed, tables = arrays[0], list(arrays[1])
     _check_tokens(token_ids, packed.shape[0])
-    packed, *changed = append([packed, *(tables[place] for place in _CHANGING)], token_ids)
+    changing = [packed, *(tables[place] for place in _CHANGING)]
+    packed, *changed = append(changing, token_ids, arrays[1].thinking_tags)
     # Not `_replace`, which gives an empty tuple under torch 2.11's `torch.compile`.
     for place, table in zip(_CHANGING, changed, strict=True):
         tables[place] = table
@@ -50,7 +52,11 @@ def _check_tokens(token_ids: Any, rows: int) -> None:
 
 @jax.jit
 @in_32_bits
-def append_tokens(changing: list[jax.Array], token_ids: jax.Array) -> list[jax.Array]:  # i32[B] or i32[B, n]
+def append_tokens(
+    changing: list[jax.Array],
+    token_ids: jax.Array,  # i32[B] or i32[B, n]
+    thinking_tags: jax.Array,
+) -> list[jax.Array]:
     """Takes and returns the settings and the tables that change. Negative ids are skipped."""
     packed, ids, counts, recent = changing
     settings = unpack_settings(packed)
@@ -59,7 +65,7 @@ def append_tokens(changing: list[jax.Array], token_ids: jax.Array) -> list[jax.A
     is_counted, is_remembered = settings.has_penalties != 0, settings.num_bad_word_tokens > 0
 
     def append(history: _History, token: jax.Array) -> tuple[_History, None]:
-        ids, counts, num_distinct, recent = history
+        ids, counts, num_distinct, recent, progress = history
         counted = is_counted & (token >= 0)
         is_match = (ids == token[:, None]) & (counts > 0) & counted[:, None]
         is_new = counted & ~is_match.any(axis=1)
@@ -71,13 +77,14 @@ def append_tokens(changing: list[jax.Array], token_ids: jax.Array) -> list[jax.A
             counts + (is_match | is_next_free),
             num_distinct + is_new,
             jnp.where((is_remembered & (token >= 0))[:, None], shifted, recent),
+            progress.appended(token, thinking_tags),
         ), None
 
-    ids, counts, num_distinct, recent = lax.cond(
-        jnp.any(is_counted | is_remembered),
+    ids, counts, num_distinct, recent, progress = lax.cond(
+        jnp.any(is_counted | is_remembered | (settings.has_thinking_tags != 0)),
         lambda history: lax.scan(append, history, token_ids.T)[0],
         lambda history: history,
-        (ids, counts, settings.num_distinct_outputs, recent),
+        (ids, counts, settings.num_distinct_outputs, recent, Progress.of(settings)),
     )
     num_added = (token_ids >= 0).sum(axis=1, dtype=jnp.int32)
     max_left = settings.max_tokens_left
@@ -87,5 +94,6 @@ def append_tokens(changing: list[jax.Array], token_ids: jax.Array) -> list[jax.A
         min_tokens_left=jnp.maximum(settings.min_tokens_left - num_added, 0),
         max_tokens_left=jnp.where(max_left == NO_LIMIT, NO_LIMIT, jnp.maximum(max_left - num_added, 0)),
         position=settings.position + num_added,
+        **progress._asdict(),
     )
     return [packed, ids, counts, recent]

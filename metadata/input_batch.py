@@ -57,7 +57,11 @@ def _read_lists(input_batch: Any, row: int) -> dict[str, Any]:
     """Returns the request's parameters that the batch keeps outside its per-row tensors."""
     req_id = _entry(input_batch, "req_ids", row)
     min_tokens, stop_token_ids = _entry(input_batch, "min_tokens", row) or (0, None)
-    if getattr(input_batch, "num_logprobs", None) and req_id is not None:
+    if req_id in (getattr(input_batch, "thinking_token_budget_reqs", None) or ()):
+        raise ValueError("thinking_token_budget is not in the batch's fields. Use from_params.")
+    if logprob_token_ids := (getattr(input_batch, "logprob_token_ids", None) or {}).get(req_id):
+        logprobs = None
+    elif getattr(input_batch, "num_logprobs", None) and req_id is not None:
         logprobs = input_batch.num_logprobs.get(req_id)
     else:
         logprobs = input_batch.max_num_logprobs or None
@@ -69,6 +73,7 @@ def _read_lists(input_batch: Any, row: int) -> dict[str, Any]:
         "min_tokens": min_tokens,
         "stop_token_ids": stop_token_ids,
         "logprobs": logprobs,
+        "logprob_token_ids": logprob_token_ids,
     }
 
 

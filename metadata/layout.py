@@ -18,6 +18,7 @@ WORD_PLACE_SHIFT = 23
 MAX_VOCAB_SIZE = 1 << WORD_PLACE_SHIFT
 # Bitmasks are this wide when the vocabulary's size is not known.
 ASSUMED_VOCAB_SIZE = 1 << 18
+MAX_TAG_LENGTH = 32  # a word has a bit for each token of a thinking tag
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,11 +29,13 @@ class Capacities:
     """
 
     max_logit_bias: int = 512
-    max_logprobs: int = 32
+    max_logprobs: int = 32  # also for `logprob_token_ids`
     max_stop_token_ids: int = 64
     max_bad_words_tokens: int = 1024  # summed over a request's bad words
     max_bad_word_length: int = 32
     max_distinct_output_tokens: int = 4096  # binds only a request with a penalty
+    max_trace_tokens: int = 1024
+    max_sampling_mask: int = 1024  # binds only a call with `return_sampling_mask`
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -65,6 +68,13 @@ _DERIVED_COLUMNS = (
     "max_tokens_left",  # NO_LIMIT without `max_tokens`
     "num_distinct_outputs",  # past the capacity once the history has overflowed
     "position",  # the next token's index in its sequence: the length of the prompt and the output
+    "has_logprob_token_ids",  # there are `num_logprobs` of them
+    "has_trace",
+    "has_thinking_tags",
+    "num_thinking_tokens",  # since the start tag, or -1 outside a thinking block
+    "start_matches",  # see `thinking.py` for these three
+    "end_matches",
+    "forced_end_matches",
 )
 COLUMN = {name: i for i, name in enumerate((*FLOAT_PARAMETERS, *INTEGER_PARAMETERS, *_DERIVED_COLUMNS))}
 NUM_FLOAT_COLUMNS = len(FLOAT_PARAMETERS)
@@ -91,6 +101,9 @@ class Tables(NamedTuple):
     output_ids: jax.Array  # i32[B, max_distinct_output_tokens]
     output_counts: jax.Array  # i32[B, max_distinct_output_tokens]
     recent_outputs: jax.Array  # i32[B, max_bad_word_length]: id + 1, newest first
+    logprob_token_ids: jax.Array  # i32[B, max_logprobs]
+    trace: jax.Array  # i32[B, max_trace_tokens]: last token first, so the next is at `max_tokens_left` - 1
+    thinking_tags: jax.Array  # i32[B, 3 * MAX_TAG_LENGTH]: id + 1 of the start, end and forced end tags
 
 
 def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict[str, Any]:
@@ -109,6 +122,9 @@ def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict
         "output_ids": outputs,
         "output_counts": outputs,
         "recent_outputs": capacities.max_bad_word_length,
+        "logprob_token_ids": capacities.max_logprobs,
+        "trace": capacities.max_trace_tokens,
+        "thinking_tags": 3 * MAX_TAG_LENGTH,
     }
     return {
         name: jax.ShapeDtypeStruct((num_rows, width), np.float32 if name == "bias_values" else np.int32)

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tpu_spec.metadata.params import (
     parse_integer,
     parse_token_ids,
 )
+from tpu_spec.metadata.thinking import Progress, ThinkingTags
 
 DEFAULT_SAMPLING_PARAMS = {"temperature": -1.0, "min_p": 0.0, "top_k": 0, "top_p": 1.0}
 
@@ -56,6 +57,7 @@ class HostBatch:
             **_DEFAULT_COLUMNS | DEFAULT_SAMPLING_PARAMS,
             num_logprobs=-1,
             max_tokens_left=NO_LIMIT,
+            num_thinking_tokens=-1,
         )
 
     def all_tables(self) -> layout.Tables:
@@ -77,6 +79,7 @@ class HostBatch:
         eos_token_ids: Sequence[int] = (),
         prompt_token_ids: Sequence[int] | None = None,
         output_token_ids: Sequence[int] = (),
+        thinking_tags: ThinkingTags | None = None,
     ) -> None:
         """Fills a row. An unseeded request gets its seed here."""
         if not isinstance(params, SamplingParams):
@@ -87,9 +90,14 @@ class HostBatch:
                     f"repetition_penalty={params.repetition_penalty} needs prompt_token_ids, as the prompt's"
                     " tokens are penalised too. An empty list penalises only the output."
                 )
+            if params.thinking_token_budget is not None:
+                raise ValueError(
+                    "thinking_token_budget needs prompt_token_ids, as the prompt may open the thinking block."
+                )
             prompt_token_ids = ()
         outputs = parse_token_ids("output_token_ids", output_token_ids, self._id_limit)
-        self._check_capacity("logprobs", params.logprobs or 0, "max_logprobs")
+        logprobs_field = "logprob_token_ids" if params.logprob_token_ids else "logprobs"
+        self._check_capacity(logprobs_field, params.logprobs or 0, "max_logprobs")
         seed = secrets.randbits(64) if params.seed is None else params.seed
         # A greedy row holds no seed, so that greedy batches are equal and share their device arrays.
         seed_low, seed_high = np.array([seed % 2**64 if params.temperature else 0], "<u8").view("<i4")
@@ -109,17 +117,27 @@ class HostBatch:
             if params.repetition_penalty != 1:
                 self._fill("in_prompt", row, self._bitmask(prompt))
             self.write(row, has_penalties=1)
+        if params.logprob_token_ids:
+            ids = parse_token_ids("logprob_token_ids", params.logprob_token_ids, self._id_limit)
+            self._fill("logprob_token_ids", row, ids)
+            self.write(row, has_logprob_token_ids=1)
+        if params.trace_decode_token_ids:
+            self._add_trace(row, params.trace_decode_token_ids[: params.max_tokens])
+        forceable = params.trace_decode_token_ids
+        if thinking_tags is not None:
+            self._add_thinking(row, thinking_tags, prompt_token_ids, outputs)
+            forceable = forceable or thinking_tags.forced_end
+        elif params.thinking_token_budget is not None:
+            raise ValueError("thinking_token_budget needs thinking_tags, which open and close the block.")
+        bad_words = [*(params.bad_words_token_ids or ())]
         if params.logit_bias:
-            self._check_capacity("logit_bias", len(params.logit_bias), "max_logit_bias")
-            self._fill("bias_ids", row, parse_token_ids("logit_bias", [*params.logit_bias], self._id_limit))
-            self._fill("bias_values", row, np.array([*params.logit_bias.values()], np.float32))
-            self.write(row, num_biases=len(params.logit_bias))
+            bad_words += self._add_biases(row, params.logit_bias, forceable or ())
         if params.allowed_token_ids:
             allowed = parse_token_ids("allowed_token_ids", params.allowed_token_ids, self._id_limit)
             self._fill("disallowed", row, ~self._bitmask(allowed))
             self.write(row, has_allowed_ids=1)
-        if params.bad_words_token_ids:
-            self._add_bad_words(row, params.bad_words_token_ids)
+        if bad_words:
+            self._add_bad_words(row, bad_words)
         self._add_outputs(row, params, outputs)
 
     def _add_outputs(self, row: int, params: SamplingParams, outputs: np.ndarray) -> None:  # i32[N]
@@ -136,8 +154,33 @@ class HostBatch:
             self._fill("output_ids", row, ids)
             self._fill("output_counts", row, counts)
             self.write(row, num_distinct_outputs=len(ids))
-        if params.bad_words_token_ids:
+        if self.packed[row, layout.COLUMN["num_bad_word_tokens"]]:
             self._fill("recent_outputs", row, outputs[::-1][: self.capacities.max_bad_word_length] + 1)
+
+    def _add_biases(self, row: int, biases: Mapping[int, float], forceable: Sequence[int]) -> list[list[int]]:
+        """A forced token overrides masks and no bias. So a bias that bans one is returned as a bad word."""
+        self._check_capacity("logit_bias", len(biases), "max_logit_bias")
+        banned = {token for token in forceable if biases.get(token) == -np.inf}
+        kept = {token: bias for token, bias in biases.items() if token not in banned}
+        self._fill("bias_ids", row, parse_token_ids("logit_bias", [*kept], self._id_limit))
+        self._fill("bias_values", row, np.array([*kept.values()], np.float32))
+        self.write(row, num_biases=len(kept))
+        return [[token] for token in banned]
+
+    def _add_trace(self, row: int, trace: Sequence[int]) -> None:
+        self._check_capacity("trace_decode_token_ids", len(trace), "max_trace_tokens")
+        self._fill("trace", row, parse_token_ids("trace_decode_token_ids", trace, self._id_limit)[::-1])
+        self.write(row, has_trace=1)
+
+    def _add_thinking(self, row: int, tags: ThinkingTags, prompt: Sequence[int], outputs: np.ndarray) -> None:
+        if not isinstance(tags, ThinkingTags):
+            raise ValueError(f"thinking_tags must be a ThinkingTags, not {tags!r}.")
+        table = np.zeros((3, layout.MAX_TAG_LENGTH), np.int32)
+        for entries, (name, tag) in zip(table, vars(tags).items(), strict=True):
+            entries[: len(tag)] = parse_token_ids(f"thinking_tags.{name}", tag, self._id_limit) + 1
+        self._fill("thinking_tags", row, table.ravel())
+        tokens = np.concatenate([parse_token_ids("prompt_token_ids", prompt, self._id_limit), outputs])
+        self.write(row, has_thinking_tags=1, **Progress.after(tokens, tags)._asdict())
 
     def _add_stop_tokens(self, row: int, stop_token_ids: Sequence[int], eos_token_ids: Sequence[int]) -> None:
         stops = {*parse_token_ids("stop_token_ids", stop_token_ids, self._id_limit).tolist()}

@@ -22,6 +22,8 @@ FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 1024
 MAX_STOP_LENGTH = 4096  # characters
+MAX_LOGPROB_TOKEN_IDS = 128
+MAX_PATTERN_SIZE = 4096
 MAX_ALLOWED_IDS = 1 << 23  # the largest vocabulary
 # For the other lists of ids. `Capacities` sets a batch's own, lower limits.
 MAX_LISTED_IDS = 1 << 18
@@ -92,7 +94,7 @@ def _ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
     return tuple(parse_integer(f"each id in {name}", item) for item in items)
 
 
-def _non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
+def parse_non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[int, ...]:
     if not (ids := _ids(name, value, limit)):
         raise ValueError(f"{name} must hold at least one token id.")
     return ids
@@ -101,7 +103,7 @@ def _non_empty_ids(name: str, value: Any, limit: int = MAX_LISTED_IDS) -> tuple[
 def _bad_words(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     words, num_ids = [], 0
     for index, word in enumerate(parse_list(name, value, MAX_LISTED_IDS)):
-        words.append(_non_empty_ids(f"{name}[{index}]", word))
+        words.append(parse_non_empty_ids(f"{name}[{index}]", word))
         num_ids += len(words[-1])
         _check_length(name, num_ids, MAX_LISTED_IDS, "ids in all")
     return tuple(words)
@@ -131,6 +133,30 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     return tuple(map(str, strings))
 
 
+def _truncation(name: str, value: Any) -> int:
+    if (length := parse_integer(name, value, low=-1)) == 0:
+        raise ValueError(f"{name} must be at least 1, or -1 for as many tokens as fit.")
+    return length
+
+
+def _repetition_detection(name: str, value: Any) -> dict[str, int] | None:
+    keys = ("max_pattern_size", "min_pattern_size", "min_count")
+    given = vars(value) if dataclasses.is_dataclass(value) else value  # as vLLM's class is
+    if not isinstance(given, Mapping) or not given.keys() <= set(keys):
+        raise ValueError(f"{name} must map some of {', '.join(keys)} to integers, not {reprlib.repr(value)}.")
+
+    def read(key: str, low: int, high: float) -> int:
+        return parse_integer(f"{name}.{key}", given.get(key, 0), low, high)
+
+    longest = read("max_pattern_size", 0, MAX_PATTERN_SIZE)
+    sizes = longest, read("min_pattern_size", 0, longest), read("min_count", 2 if longest else 0, math.inf)
+    return dict(zip(keys, sizes, strict=True)) if longest else None
+
+
+def _none_for(off: Any, parse: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if (parsed := parse(name, value)) == off else parsed
+
+
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(_unwrap(value), int) or value not in (0, 1):
         raise ValueError(f"{name} must be true or false, not {reprlib.repr(value)}.")
@@ -147,6 +173,7 @@ class Parameter(NamedTuple):
     help: str  # for its command-line flag
     has_column: bool = False  # a plain number, which `layout.Settings` holds under its name, with -1 for None
     reads_output: bool = False  # its effect depends on the tokens that the request has generated
+    needs_engine: bool = False  # it needs text or the model, so no back end knows it
 
 
 def _parameter(
@@ -159,7 +186,13 @@ def _penalty(default: float, parse: Callable[[str, Any], float], help: str) -> A
     return _parameter(default, parse, help, has_column=True, reads_output=True)
 
 
-_allowed_ids = functools.partial(_non_empty_ids, limit=MAX_ALLOWED_IDS)
+def _for_engine(default: Any, parse: Callable[[str, Any], Any], help: str, hash: bool = True) -> Any:
+    return _parameter(default, parse, help, hash, needs_engine=True)
+
+
+_budget = _none_for(-1, _integer(low=-1))
+_logprob_ids = _none_for((), functools.partial(_ids, limit=MAX_LOGPROB_TOKEN_IDS))
+_allowed_ids = functools.partial(parse_non_empty_ids, limit=MAX_ALLOWED_IDS)
 _temperature = _number("that is finite and at least 0", lambda x: 0 <= x <= sys.float_info.max)
 _mass = _number("above 0 and at most 1", lambda x: 0 < x <= 1)
 _fraction = _number("from 0 to 1", lambda x: 0 <= x <= 1)
@@ -172,8 +205,11 @@ class SamplingParams:
     """How one request picks its tokens. docs/sampling.md defines each field.
 
     Values are taken as people write them: `None` means the default, NumPy scalars and arrays count as
-    numbers and lists, and `logit_bias` may have the string keys of a JSON object. `n` and `prompt_logprobs`
-    are for `Engine` alone: see docs/engine.md.
+    numbers and lists, and `logit_bias` may have the string keys of a JSON object. The fields that need text
+    or the model are for `Engine` alone: see docs/engine.md.
+
+    `logprob_token_ids` also sets `logprobs` to its length. `trace_decode_token_ids` sets `ignore_eos`, and
+    cuts `max_tokens` to its length.
 
     Raises:
         ValueError: for a value that cannot be honoured, or a list past its limit. It names the field.
@@ -207,12 +243,36 @@ class SamplingParams:
         None, _integer(low=1), "default: the model's, or until --max-model-len"
     )
     stop_token_ids: Sequence[int] | None = _parameter(None, _ids, "as in 1,2,3")
-    stop: str | Sequence[str] | None = _parameter(None, _stop_strings, "a stop string; may be repeated")
+    stop: str | Sequence[str] | None = _for_engine(None, _stop_strings, "a stop string; may be repeated")
     ignore_eos: bool = _parameter(False, _flag, "go on past the model's end token")
     logprobs: int | None = _parameter(None, _integer(), "with --json: each token's logprob and the N best")
-    n: int = _parameter(1, _integer(1, MAX_SAMPLES), "with --json: samples for each prompt (default 1)")
-    prompt_logprobs: int | None = _parameter(
+    n: int = _for_engine(1, _integer(1, MAX_SAMPLES), "with --json: samples for each prompt (default 1)")
+    prompt_logprobs: int | None = _for_engine(
         None, _integer(), "with --json: --logprobs for the prompt's tokens"
+    )
+    logprob_token_ids: Sequence[int] | None = _parameter(
+        None, _logprob_ids, "with --json: the logprobs of these ids in place of the best, as in 1,2,3"
+    )
+    thinking_token_budget: int | None = _parameter(
+        None, _budget, "close a thinking block after N tokens", has_column=True, reads_output=True
+    )
+    trace_decode_token_ids: Sequence[int] | None = _parameter(
+        None, parse_non_empty_ids, "write exactly these ids, as in 1,2,3", reads_output=True
+    )
+    skip_special_tokens: bool = _for_engine(
+        True, _flag, "leave special tokens out of the text (on by default)"
+    )
+    include_stop_str_in_output: bool = _for_engine(
+        False, _flag, "keep the stop string or stop token in the text"
+    )
+    bad_words: str | Sequence[str] | None = _for_engine(
+        None, _none_for((), _stop_strings), "a text never to write; may be repeated"
+    )
+    truncate_prompt_tokens: int | None = _for_engine(
+        None, _truncation, "keep the prompt's last N tokens; -1 keeps what fits"
+    )
+    repetition_detection: Mapping[str, int] | None = _for_engine(
+        None, _repetition_detection, 'as in \'{"max_pattern_size": 8, "min_count": 4}\'', hash=False
     )
 
     def __post_init__(self) -> None:
@@ -223,6 +283,19 @@ class SamplingParams:
             )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} must not exceed max_tokens={self.max_tokens}.")
+        if ids := self.logprob_token_ids:
+            if self.logprobs not in (None, len(ids)):
+                raise ValueError(
+                    f"logprobs={self.logprobs} must be the number of logprob_token_ids, or None."
+                )
+            object.__setattr__(self, "logprobs", len(ids))
+        if trace := self.trace_decode_token_ids:
+            if others := in_use(self, _NOT_WITH_A_TRACE):
+                raise ValueError(
+                    f"trace_decode_token_ids sets every token, so it cannot go with {others[0]}."
+                )
+            object.__setattr__(self, "max_tokens", min(self.max_tokens or len(trace), len(trace)))
+            object.__setattr__(self, "ignore_eos", True)
 
 
 def _declaration(field: dataclasses.Field[Any]) -> Parameter:
@@ -231,7 +304,17 @@ def _declaration(field: dataclasses.Field[Any]) -> Parameter:
 
 
 PARAMETERS = {field.name: _declaration(field) for field in dataclasses.fields(SamplingParams)}
-_OUTPUT_READERS = [parameter for parameter in PARAMETERS.values() if parameter.reads_output]
+ENGINE_PARAMETERS = tuple(name for name, parameter in PARAMETERS.items() if parameter.needs_engine)
+_OUTPUT_READERS = [name for name, parameter in PARAMETERS.items() if parameter.reads_output]
+_NOT_WITH_A_TRACE = (
+    "n", "prompt_logprobs", "min_tokens", "stop", "stop_token_ids", "bad_words", "thinking_token_budget",
+    "repetition_detection",
+)  # fmt: skip
+
+
+def in_use(params: SamplingParams, names: Iterable[str]) -> list[str]:
+    """Returns those of the named parameters that are neither at their default nor empty."""
+    return [name for name in names if getattr(params, name) not in (PARAMETERS[name].default, (), [])]
 
 
 def has_penalties(params: SamplingParams) -> bool:
@@ -240,4 +323,4 @@ def has_penalties(params: SamplingParams) -> bool:
 
 def output_readers(params: SamplingParams) -> set[str]:
     """Names the parameters in use that depend on the request's output. It takes vLLM's class too."""
-    return {each.name for each in _OUTPUT_READERS if getattr(params, each.name) not in (each.default, (), [])}
+    return set(in_use(params, _OUTPUT_READERS))

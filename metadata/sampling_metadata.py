@@ -1,6 +1,7 @@
 """A batch of requests as fixed-shape device arrays."""
 
 import dataclasses
+import reprlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from tpu_spec.metadata.array_libraries import library_of
 from tpu_spec.metadata.input_batch import read_input_batch
 from tpu_spec.metadata.layout import COLUMN, Capacities, Settings, Tables
 from tpu_spec.metadata.packing import HostBatch, naming_request
-from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_list
+from tpu_spec.metadata.params import ENGINE_PARAMETERS, SamplingParams, in_use, parse_integer, parse_list
+from tpu_spec.metadata.thinking import ThinkingTags
 
 _DEFAULT_CAPACITIES = Capacities()
 
@@ -59,6 +61,7 @@ class TPUSupportedSamplingMetadata:
         eos_token_ids: Sequence[int] = (),
         prompt_token_ids: Sequence[Sequence[int] | None] | None = None,
         output_token_ids: Sequence[Sequence[int] | None] | None = None,
+        thinking_tags: ThinkingTags | None = None,
         capacities: Capacities = _DEFAULT_CAPACITIES,
         device: Any = None,
     ) -> Self:
@@ -72,6 +75,7 @@ class TPUSupportedSamplingMetadata:
             prompt_token_ids: one list per request. `repetition_penalty` needs it, and positions count
                 from its end.
             output_token_ids: one list per request: what it has generated so far.
+            thinking_tags: what opens and closes a thinking block. `thinking_token_budget` needs them.
             capacities: the room for each request's lists.
             device: a JAX device, a torch device or its name ("xla"), or None for JAX's default.
 
@@ -85,9 +89,10 @@ class TPUSupportedSamplingMetadata:
         batch = HostBatch(_num_rows(padded_num_reqs, len(params)), vocab_size, capacities)
         prompts = _per_request("prompt_token_ids", prompt_token_ids, len(params))
         outputs = _per_request("output_token_ids", output_token_ids, len(params))
+        shared = {"eos_token_ids": eos_token_ids, "thinking_tags": thinking_tags}
         for row, request in enumerate(params):
             with naming_request(row):
-                _add(batch, row, request, prompts[row], outputs[row], eos_token_ids=eos_token_ids)
+                _add(batch, row, request, prompts[row], outputs[row], **shared)
         return cls._from_host(batch, "device", device)
 
     @classmethod
@@ -134,6 +139,7 @@ class TPUSupportedSamplingMetadata:
         eos_token_ids: Sequence[int] = (),
         prompt_token_ids: Sequence[int] | None = None,
         output_token_ids: Sequence[int] = (),
+        thinking_tags: ThinkingTags | None = None,
     ) -> Self:
         """Returns the metadata with a new request in one row, or for None with padding there.
 
@@ -143,7 +149,8 @@ class TPUSupportedSamplingMetadata:
         row = parse_integer("row", row, high=self.padded_num_reqs - 1)
         batch = HostBatch(1, self.vocab_size, self.capacities)
         if params is not None:
-            _add(batch, 0, params, prompt_token_ids, output_token_ids, eos_token_ids=eos_token_ids)
+            shared = {"eos_token_ids": eos_token_ids, "thinking_tags": thinking_tags}
+            _add(batch, 0, params, prompt_token_ids, output_token_ids, **shared)
         is_row = np.arange(self.padded_num_reqs)[:, None] == row
         new, old = (batch.packed, batch.all_tables()), (self._packed, self._tables)
         packed, tables = self._library().select_rows(is_row, new, old)
@@ -182,6 +189,12 @@ class TPUSupportedSamplingMetadata:
     @property
     def padded_num_reqs(self) -> int:
         return self._packed.shape[0]
+
+    @property
+    def is_thinking(self) -> jax.Array:  # bool[B]
+        """Whether each sequence ends inside a thinking block. Without `thinking_tags` none does."""
+        has_tags, count = (self._packed[:, COLUMN[x]] for x in ("has_thinking_tags", "num_thinking_tokens"))
+        return (has_tags != 0) & (count >= 0)
 
     @property
     def generators(self) -> dict[int, Any]:
@@ -274,8 +287,9 @@ def _per_request(name: str, lists: Sequence[Any] | None, num_reqs: int) -> Seque
 
 
 def _add(batch: HostBatch, row: int, params: SamplingParams, prompt: Any, output: Any, **shared: Any) -> None:
-    for name in ("n", "prompt_logprobs") if isinstance(params, SamplingParams) else ():
-        if (value := getattr(params, name)) != getattr(SamplingParams, name):
+    for name in in_use(params, ENGINE_PARAMETERS) if isinstance(params, SamplingParams) else ():
+        if name != "stop":  # which is left to the caller's detokenizer
+            value = reprlib.repr(getattr(params, name))
             raise ValueError(f"{name}={value} needs an Engine. Here a request is one row of logits.")
     prompt = None if prompt is None else parse_list("prompt_token_ids", prompt)
     output = () if output is None else output

@@ -6,7 +6,31 @@ import numpy as np
 from scipy import stats
 
 
-def adjusted_logits(logits, params, *, prompt=(), output=(), eos=(), grammar=None):
+def num_thinking_tokens(tokens, tags):
+    """The tokens since the last start tag that no end tag has closed, or None."""
+    for length in range(len(tokens), 0, -1):
+        if ends_with(tokens[:length], tags.end) or ends_with(tokens[:length], tags.forced_end):
+            return None
+        if ends_with(tokens[:length], tags.start):
+            return len(tokens) - length
+    return None
+
+
+def ends_with(tokens, tail):
+    return len(tail) <= len(tokens) and list(tokens[len(tokens) - len(tail) :]) == list(tail)
+
+
+def forced_token(params, prompt, output, tags):
+    if params.trace_decode_token_ids and len(output) < params.max_tokens:
+        return params.trace_decode_token_ids[len(output)]
+    tokens, budget = [*prompt, *output], params.thinking_token_budget
+    if budget is None or (count := num_thinking_tokens(tokens, tags)) is None or count < budget:
+        return None
+    closing = tags.forced_end
+    return closing[max(n for n in range(len(closing)) if ends_with(tokens, closing[:n]))]
+
+
+def adjusted_logits(logits, params, *, prompt=(), output=(), eos=(), grammar=None, tags=None):
     x = np.array(logits, np.float64)
     ids, output = np.arange(len(x)), list(output)
     for token, bias in (params.logit_bias or {}).items():
@@ -15,11 +39,14 @@ def adjusted_logits(logits, params, *, prompt=(), output=(), eos=(), grammar=Non
         if allowed is not None:
             x[~np.isin(ids, list(allowed))] = -np.inf
     for *prefix, last in params.bad_words_token_ids or ():
-        if len(prefix) <= len(output) and output[len(output) - len(prefix) :] == prefix:
+        if ends_with(output, prefix):
             x[last] = -np.inf
     if len(output) < params.min_tokens:
         held_back = np.where(np.isin(ids, stop_tokens(params, eos)), -np.inf, x)
         x = held_back if held_back.max() > -np.inf else x
+    if (forced := forced_token(params, prompt, output, tags)) is not None:
+        bias = (params.logit_bias or {}).get(forced, 0)
+        x = np.where(ids == forced, np.float64(logits[forced]) + (bias if bias > -np.inf else 0), -np.inf)
     for token in {*prompt, *output}:
         x[token] = (
             x[token] / params.repetition_penalty if x[token] > 0 else x[token] * params.repetition_penalty

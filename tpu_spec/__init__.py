@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tpu_spec.metadata.packing import DEFAULT_SAMPLING_PARAMS
     from tpu_spec.metadata.params import SamplingParams
     from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+    from tpu_spec.metadata.thinking import ThinkingTags
     from tpu_spec.proposers import EagleSpeculator
     from tpu_spec.runtime.engine import Engine
     from tpu_spec.torch.public_calls import gather_drafts, processed_logits, sample, verify
@@ -30,6 +31,7 @@ _MODULES = {
     "SamplingParams": "metadata.params",
     "Status": "metadata.draw_params",
     "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
+    "ThinkingTags": "metadata.thinking",
     "recompile_guard": "compilation.compile_counter",
 } | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "torch.public_calls")
 __all__ = sorted(_MODULES)

@@ -2,11 +2,20 @@
 
 import numpy as np
 
-from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, processed_logits, sample, verify
+from tpu_spec import (
+    SamplingParams,
+    ThinkingTags,
+    TPUSupportedSamplingMetadata,
+    processed_logits,
+    sample,
+    verify,
+)
 
 ROWS, VOCAB, WIDTH, DRAFTS = 8, 12, 16, 3
 INF, NAN = np.inf, np.nan
 GREEDY = SamplingParams(temperature=0)
+# They share tokens, and the forced end holds the natural one and repeats its own first token.
+TAGS = ThinkingTags(start=[2, 3], end=[4, 3], forced_end=[5, 5, 4, 3])
 
 
 def widen(row, dtype=np.float32):
@@ -84,8 +93,8 @@ def random_filters(rng, vocab_size):
     }
 
 
-def random_request(rng, vocab_size, **fixed):
-    """A request in which each parameter is on about half of the time."""
+def random_request(rng, vocab_size, *, may_force=False, **fixed):
+    """A request in which each parameter is on about half of the time. `may_force` needs thinking tags."""
 
     def ids(count):
         return rng.choice(vocab_size, count, replace=False)
@@ -103,4 +112,13 @@ def random_request(rng, vocab_size, **fixed):
         "logprobs": rng.integers(0, 6),
     }
     chosen = {name: value for name, value in extras.items() if rng.random() < 0.5}
-    return SamplingParams(**random_filters(rng, vocab_size) | chosen | fixed)
+    fields = random_filters(rng, vocab_size) | chosen
+    if may_force and rng.random() < 0.2:
+        fields |= {
+            "trace_decode_token_ids": rng.choice(vocab_size, 9),
+            "min_tokens": 0,
+            "stop_token_ids": None,
+        }
+    elif may_force:
+        fields["thinking_token_budget"] = rng.integers(-1, 4)
+    return SamplingParams(**fields | fixed)

@@ -41,6 +41,21 @@ BAD_VALUES = {
     "logprobs": [-1, True],
     "n": [0, 1.5, True],
     "prompt_logprobs": [-1, True],
+    "logprob_token_ids": [3, [-1], ["a"]],
+    "thinking_token_budget": [-2, 1.5, True, "3"],
+    "trace_decode_token_ids": [[], 3, [-1]],
+    "skip_special_tokens": ["false", 2],
+    "include_stop_str_in_output": ["false", 2],
+    "bad_words": ["", [""], [[1]], 5],
+    "truncate_prompt_tokens": [0, -2, 1.5],
+    "repetition_detection": [
+        3,
+        {"count": 2},
+        {"max_pattern_size": 3},
+        {"max_pattern_size": 3, "min_count": 1},
+        {"max_pattern_size": 3, "min_pattern_size": 4, "min_count": 2},
+        {"max_pattern_size": 4097, "min_count": 2},
+    ],
 }
 
 
@@ -61,6 +76,8 @@ def test_a_bad_value_is_refused_by_name(field):
         ("bad_words_token_ids", 2**18, lambda n: [range(n - 9), range(9)]),
         ("allowed_token_ids", 2**23, lambda n: itertools.repeat(1, n)),
         ("n", 4096, int),
+        ("logprob_token_ids", 128, range),
+        ("trace_decode_token_ids", 2**18, range),
     ],
 )
 def test_every_list_has_its_stated_limit(field, limit, of_length):
@@ -93,6 +110,19 @@ def test_min_tokens_cannot_exceed_max_tokens():
         SamplingParams(min_tokens=5, max_tokens=4)
 
 
+def test_fields_that_set_others_refuse_a_conflict():
+    assert SamplingParams(logprob_token_ids=[4, 4]) == SamplingParams(logprob_token_ids=[4, 4], logprobs=2)
+    with pytest.raises(ValueError, match=r"logprobs=1 .*logprob_token_ids"):
+        SamplingParams(logprob_token_ids=[4, 5], logprobs=1)
+    traces = [SamplingParams(trace_decode_token_ids=[1, 2, 3], max_tokens=limit) for limit in (None, 2, 9)]
+    assert [(each.max_tokens, each.ignore_eos) for each in traces] == [(3, True), (2, True), (3, True)]
+    for name, value in {"n": 2, "stop": "a", "min_tokens": 1, "thinking_token_budget": 0}.items():
+        with pytest.raises(ValueError, match=f"trace_decode_token_ids .* {name}"):
+            SamplingParams(trace_decode_token_ids=[1], **{name: value})
+    off = {"logprob_token_ids": [], "thinking_token_budget": -1, "bad_words": [], "repetition_detection": {}}
+    assert SamplingParams(**off) == SamplingParams()
+
+
 def test_parameters_are_taken_as_people_write_them():
     nulls = dict.fromkeys(BAD_VALUES)
     assert SamplingParams(**nulls) == SamplingParams()
@@ -122,6 +152,19 @@ def test_parameters_are_taken_as_people_write_them():
         ({"stop_token_ids": range(65)}, "stop_token_ids.*max_stop_token_ids"),
         ({"bad_words_token_ids": [[1]] * 1025}, "bad_words_token_ids .*max_bad_words_tokens"),
         ({"bad_words_token_ids": [[1] * 33]}, "bad_words_token_ids .*max_bad_word_length"),
+        ({"logprob_token_ids": range(33)}, "logprob_token_ids .*max_logprobs"),
+        ({"trace_decode_token_ids": [1] * 1025}, "trace_decode_token_ids .*max_trace_tokens"),
+        ({"logprob_token_ids": [1000]}, "logprob_token_ids .*1000"),
+        ({"trace_decode_token_ids": [1000]}, "trace_decode_token_ids .*1000"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget needs prompt_token_ids"),
+        ({"skip_special_tokens": False}, "skip_special_tokens=False needs an Engine"),
+        ({"include_stop_str_in_output": True}, "include_stop_str_in_output=True needs an Engine"),
+        ({"bad_words": "a"}, "bad_words=.* needs an Engine"),
+        ({"truncate_prompt_tokens": 3}, "truncate_prompt_tokens=3 needs an Engine"),
+        (
+            {"repetition_detection": {"max_pattern_size": 1, "min_count": 2}},
+            "repetition_detection=.* an Engine",
+        ),
         ({"logit_bias": {1000: 1}}, "logit_bias .*1000"),
         ({"allowed_token_ids": [1000]}, "allowed_token_ids .*1000"),
         ({"stop_token_ids": [2**40]}, "stop_token_ids"),
@@ -139,6 +182,7 @@ def test_a_request_that_does_not_fit_is_refused_by_name(fields, named):
             max_stop_token_ids=65,
             max_bad_words_tokens=1025,
             max_bad_word_length=33,
+            max_trace_tokens=1025,
         )
         assert Metadata.from_params(params, 2, 1000, capacities=roomy).capacities == roomy
 
@@ -207,13 +251,13 @@ def test_any_mix_of_requests_runs_in_one_executable_with_no_implicit_transfer():
     step = jax.jit(lambda meta: meta.advance(verify(logits, drafts, meta, positions).token_ids))
 
     def run(params):
-        meta = harness.metadata(params, prompt_token_ids=[[1, 2]] * len(params))
+        meta = harness.metadata(params, prompt_token_ids=[[2, 3]] * len(params), thinking_tags=harness.TAGS)
         return sample(last_logits, step(meta), positions), sample(last_logits, meta, positions)
 
     run([GREEDY])
     with record_compiles() as compiles, jax.transfer_guard("disallow"):
         for count in (1, 5, 8, 3, 0, 8):
-            run([harness.random_request(rng, VOCAB) for _ in range(count)])
+            run([harness.random_request(rng, VOCAB, may_force=True) for _ in range(count)])
     assert compiles == []
 
 
@@ -310,7 +354,7 @@ def test_a_changed_batch_costs_one_small_copy_and_an_unchanged_one_none(monkeypa
     assert read(all_greedy=True, req_ids=["c", "d"]).temperature is greedy.temperature
     assert copies == []
     read(req_ids=["c", "b"])
-    assert copies == [[16 * 332]]
+    assert copies == [[16 * 364]]
     assert Metadata.from_input_batch(input_batch(all_greedy=True), 2, None, True).top_k.tolist() == [3, VOCAB]
 
 
@@ -377,6 +421,7 @@ def test_an_input_batchs_further_fields_mean_what_sampling_params_mean():
         bad_words_token_ids={1: [[3, 4]]},
         min_tokens={0: (4, {2})},
         num_logprobs={"b": 0},
+        logprob_token_ids={"a": [9, 1]},
         token_ids_cpu=np.array([[7, 8, 1], [9, 3, 0]]),
         num_prompt_tokens=np.array([2, 1]),
         req_output_token_ids=[[1], [3]],
@@ -393,6 +438,7 @@ def test_an_input_batchs_further_fields_mean_what_sampling_params_mean():
             allowed_token_ids=range(6),
             min_tokens=4,
             stop_token_ids=[2],
+            logprob_token_ids=[9, 1],
         ),
         SamplingParams(
             temperature=0,
@@ -406,6 +452,10 @@ def test_an_input_batchs_further_fields_mean_what_sampling_params_mean():
     batch.temperature_cpu_tensor[1] = 0
     expected = harness.metadata(params, prompt_token_ids=[[7, 8], [9]], output_token_ids=[[1], [3]])
     jax.tree.map(np.testing.assert_array_equal, Metadata.from_input_batch(batch, ROWS, None), expected)
+    with pytest.raises(ValueError, match="Request 1: thinking_token_budget"):
+        Metadata.from_input_batch(
+            SimpleNamespace(**vars(batch), thinking_token_budget_reqs={"b"}), ROWS, None
+        )
     del batch.req_output_token_ids
     with pytest.raises(ValueError, match="req_output_token_ids"):
         Metadata.from_input_batch(batch, ROWS, None)

@@ -47,8 +47,8 @@ def _advance_eagerly(arrays: Arrays, token_ids: Any, device: Any) -> Arrays:
     return history.advance(arrays, tensors.to_device("token_ids", token_ids, device), append_tokens)
 
 
-def append_tokens(changing: list[Any], token_ids: Any) -> list[Any]:
-    arguments = {"token_ids": token_ids, "changing": changing}
+def append_tokens(changing: list[Any], token_ids: Any, thinking_tags: Any) -> list[Any]:
+    arguments = {"token_ids": token_ids, "changing": changing, "thinking_tags": thinking_tags}
     return devices.runner_for(token_ids.device)(history.append_tokens, arguments)
 
 

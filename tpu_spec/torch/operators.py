@@ -123,10 +123,12 @@ for _function in _FUNCTIONS:
 
 
 @torch.library.custom_op("tpu_spec::append_tokens", mutates_args=())
-def append_tokens(changing: list[torch.Tensor], token_ids: torch.Tensor) -> list[torch.Tensor]:
+def append_tokens(
+    changing: list[torch.Tensor], token_ids: torch.Tensor, tags: torch.Tensor
+) -> list[torch.Tensor]:
     """Keeps the metadata's `advance` in the graph."""
     token_ids = tensors.to_device("token_ids", token_ids, changing[0].device)
-    return metadata_arrays.append_tokens(changing, token_ids)
+    return metadata_arrays.append_tokens(changing, token_ids, tags)
 
 
-append_tokens.register_fake(lambda changing, token_ids: [table.new_empty(table.shape) for table in changing])
+append_tokens.register_fake(lambda changing, *_: [table.new_empty(table.shape) for table in changing])

@@ -13,7 +13,7 @@ _ENTRIES = tl.constexpr(1024)
 _RECENT = tl.constexpr(256)  # `Capacities.max_bad_word_length` is below this
 
 
-def append_tokens(changing: list[Any], token_ids: Any) -> list[Any]:
+def append_tokens(changing: list[Any], token_ids: Any, thinking_tags: Any) -> list[Any]:
     copies = [array.contiguous().clone() for array in changing]
     tokens = (token_ids[:, None] if token_ids.ndim == 1 else token_ids).contiguous()
     if tokens.numel():

@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import PARAMETERS, SamplingParams
+from tpu_spec.metadata.params import ENGINE_PARAMETERS, PARAMETERS, SamplingParams
 
 CONFIG_KEY = "tpu_spec"
 _GREEDY_BELOW = 1e-5  # vLLM's threshold
 # vLLM itself ends a request, makes its `n` copies and computes its logprobs.
-_LEFT_TO_VLLM = {"max_tokens", "stop", "ignore_eos", "n", "logprobs", "prompt_logprobs"}
+_LEFT_TO_VLLM = {"max_tokens", "ignore_eos", "logprobs", *ENGINE_PARAMETERS}
+_LEFT_TO_VLLM |= {"logprob_token_ids", "thinking_token_budget", "trace_decode_token_ids"}  # which are refused
 # Every other parameter is read from vLLM's field of the same name.
 SAMPLER_FIELDS = tuple(name for name in PARAMETERS if name not in _LEFT_TO_VLLM)
 # vLLM computes the logprobs itself.

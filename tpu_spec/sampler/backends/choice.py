@@ -3,7 +3,7 @@
 import jax
 
 from tpu_spec.core.call import Call, Options
-from tpu_spec.metadata.params import PARAMETERS
+from tpu_spec.metadata.params import ENGINE_PARAMETERS, PARAMETERS
 from tpu_spec.sampler.backends import pallas, probe, reference, triton, xla
 from tpu_spec.sampler.backends.interface import Backend
 from tpu_spec.sampler.backends.placement import Placement
@@ -17,8 +17,6 @@ BACKENDS: dict[str, dict[str, Backend]] = {
     "reference": {"default": reference.BACKEND},
 }
 IMPLEMENTATIONS = tuple(BACKENDS)
-# `stop` needs text, and the other two need the model.
-_LEFT_TO_THE_ENGINE = {"stop", "n", "prompt_logprobs"}
 
 
 def choose(
@@ -70,4 +68,4 @@ def check_implementation(implementation: str | None) -> None:
 
 def _missing_parameters(backend: Backend) -> set[str]:
     """A compiled program cannot refuse one request, so a back end has every parameter or is not used."""
-    return PARAMETERS.keys() - _LEFT_TO_THE_ENGINE - backend.parameters
+    return PARAMETERS.keys() - ENGINE_PARAMETERS - backend.parameters

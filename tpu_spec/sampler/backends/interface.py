@@ -13,6 +13,7 @@ from tpu_spec.sampler.backends.batch import Batch, Drawn, answer_of
 BASE_PARAMETERS = frozenset(
     {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "max_tokens", "stop_token_ids"}
     | {"ignore_eos", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty"}
+    | {"logprob_token_ids"}
 )
 
 

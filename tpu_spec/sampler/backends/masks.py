@@ -1,4 +1,4 @@
-"""Turns every rule that bans tokens into bits. The Pallas and XLA back ends know only the bits.
+"""Turns every rule that bans or forces tokens into bits. The Pallas and XLA back ends know only the bits.
 
 A set bit bans its token: token t has bit t % 32 of word t // 32. To add a rule, write its function and list
 it in `_RULES`.
@@ -18,6 +18,7 @@ from tpu_spec.metadata.sampling_metadata import (
     stop_token_ids_of,
     tables_of,
 )
+from tpu_spec.metadata.thinking import closing_token
 from tpu_spec.sampler.backends.batch import Batch
 
 
@@ -86,7 +87,7 @@ class Masks:
 
 
 class _Rule(NamedTuple):
-    parameter: str  # its field of `SamplingParams`
+    parameters: tuple[str, ...]  # its fields of `SamplingParams`
     # Takes each row's settings, and how many drafts come before the row. Returns bool[R].
     is_on: Callable[[Settings, Any], jax.Array]
     # Takes the words so far, and `is_on`. It may also clear bits, so a rule that forces a token goes last.
@@ -121,14 +122,41 @@ def _ban_stop_tokens(masks: Masks, words: jax.Array, is_on: jax.Array) -> jax.Ar
     return _with_bits(words, jnp.where(masks.of_rows(is_on[:, None]), stop_token_ids, -1))
 
 
+def _may_be_forced(settings: Settings, num_drafts_seen: Any) -> jax.Array:
+    """Whether a budget runs out depends on what the drafts are, but it cannot unless there are enough."""
+    budget, most_tokens = settings.thinking_token_budget, settings.num_thinking_tokens + num_drafts_seen
+    may_run_out = (settings.has_thinking_tags != 0) & (budget >= 0) & (most_tokens >= budget)
+    return may_run_out | (settings.has_trace != 0)
+
+
+def _force_tokens(masks: Masks, words: jax.Array, is_on: jax.Array) -> jax.Array:
+    """Leaves a row only its trace's next token, or the one that closes its thinking block."""
+
+    def force(words: jax.Array) -> jax.Array:
+        history = masks.history()
+        settings, tables = settings_of(history), tables_of(history)
+        places = jnp.where(settings.has_trace != 0, settings.max_tokens_left - 1, -1)[:, None]
+        traced = jnp.take_along_axis(tables.trace, jnp.maximum(places, 0), axis=1)
+        closing = closing_token(settings, tables.thinking_tags)[:, None]
+        token = masks.of_rows(jnp.where(places >= 0, traced, closing))
+        only_token = jnp.where(jnp.arange(words.shape[2]) == token >> 5, ~(1 << (token & 31)), -1)
+        return jnp.where(token >= 0, only_token, words)
+
+    return lax.cond(is_on.any(), force, lambda words: words, words)
+
+
 _RULES = (
-    _Rule("allowed_token_ids", lambda settings, _: settings.has_allowed_ids > 0, _ban_disallowed_ids),
-    _Rule("bad_words_token_ids", lambda settings, _: settings.num_bad_word_tokens > 0, _ban_bad_words),
+    _Rule(("allowed_token_ids",), lambda settings, _: settings.has_allowed_ids > 0, _ban_disallowed_ids),
+    _Rule(("bad_words_token_ids",), lambda settings, _: settings.num_bad_word_tokens > 0, _ban_bad_words),
+    _Rule(("thinking_token_budget", "trace_decode_token_ids"), _may_be_forced, _force_tokens),
     _Rule(
-        "min_tokens", lambda settings, seen: settings.min_tokens_left > seen, _ban_stop_tokens, is_soft=True
+        ("min_tokens",),
+        lambda settings, seen: settings.min_tokens_left > seen,
+        _ban_stop_tokens,
+        is_soft=True,
     ),
 )
-PARAMETERS = frozenset(rule.parameter for rule in _RULES)
+PARAMETERS = frozenset(name for rule in _RULES for name in rule.parameters)
 
 
 def resized(words: jax.Array, num_words: int, fill: jax.Array | int) -> jax.Array:

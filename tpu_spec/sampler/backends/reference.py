@@ -41,10 +41,39 @@ class Distribution(NamedTuple):
     scores: np.ndarray  # of the kept tokens: (logit - best) / temperature
 
 
-def adjusted_logits(
+def forced_token(request: UnpackedRequest, drafts: list[int]) -> int | None:
+    """Returns the trace's next token, or that of the end tag once a thinking block has used up its budget."""
+    settings = request.settings
+    if settings.has_trace and settings.max_tokens_left > len(drafts):
+        return request.tables.trace[settings.max_tokens_left - 1 - len(drafts)]
+    if not settings.has_thinking_tags or settings.thinking_token_budget < 0:
+        return None
+    start, end, forced_end = ((x[x > 0] - 1).tolist() for x in np.split(request.tables.thinking_tags, 3))
+    # The longest part of a tag that ends the sequence is all of the sequence that can still matter.
+    words = settings.start_matches, settings.end_matches, settings.forced_end_matches
+    parts = (
+        tag[: (word % 2**32).bit_length()] for tag, word in zip((start, end, forced_end), words, strict=True)
+    )
+    tail, count = max(parts, key=len), settings.num_thinking_tokens
+    for draft in drafts:
+        tail.append(draft)
+        if tail[-len(end) :] == end or tail[-len(forced_end) :] == forced_end:
+            count = -1
+        elif tail[-len(start) :] == start:
+            count = 0
+        elif count >= 0:
+            count += 1
+    if count < settings.thinking_token_budget:
+        return None
+    return forced_end[max(n for n in range(len(forced_end)) if n == 0 or tail[-n:] == forced_end[:n])]
+
+
+def masked_logits(
     logits: np.ndarray, request: UnpackedRequest, drafts: list[int], grammar: np.ndarray | None
 ) -> np.ndarray:
-    """Applies masks, bias and penalties. `drafts` are outputs that the history does not hold yet."""
+    """A forced token overrides every other mask."""
+    if (forced := forced_token(request, drafts)) is not None:
+        return np.where(np.arange(len(logits)) == forced, logits, -np.inf)
     settings, tables, logits = request.settings, request.tables, logits.copy()
     if settings.has_allowed_ids:
         logits[_bits(tables.disallowed, len(logits), beyond=True)] = -np.inf
@@ -60,6 +89,18 @@ def adjusted_logits(
         if output[len(output) - len(word) :] == word and token < len(logits):
             logits[token] = -np.inf
         word = []
+    return logits
+
+
+def adjusted_logits(
+    logits: np.ndarray, request: UnpackedRequest, drafts: list[int], grammar: np.ndarray | None
+) -> np.ndarray:
+    """Applies masks, bias and penalties. `drafts` are outputs that the history does not hold yet."""
+    settings, tables, logits = (
+        request.settings,
+        request.tables,
+        masked_logits(logits, request, drafts, grammar),
+    )
     for token, bias in zip(tables.bias_ids[: settings.num_biases], tables.bias_values, strict=False):
         if token < len(logits):
             logits[token] = -np.inf if bias == -np.inf else logits[token] + bias
@@ -152,19 +193,26 @@ def verified_tokens(
 
 
 def logprobs_of(
-    target: Distribution, token: int, count: int, mode: str
+    target: Distribution, token: int, request: UnpackedRequest, mode: str
 ) -> tuple[float, int, np.ndarray, np.ndarray]:
-    """Returns the token's logprob and rank, and the ids and logprobs of the `count` most likely tokens."""
-    if mode == "raw":
-        logits, ranked = target.raw, np.argsort(-target.raw, kind="stable")
+    """Returns the token's logprob and rank, and the ids and logprobs of the best or the listed tokens."""
+    settings, is_raw = request.settings, mode.startswith("raw")
+    logits = target.raw if is_raw else target.adjusted
+    if is_raw or (settings.temperature <= 0 and mode != "processed"):
+        ranked, temperature = np.argsort(-logits, kind="stable"), 1.0
         ranked = ranked[logits[ranked] > -np.inf]
         scores = np.where(ranked == ranked[0], 0.0, logits[ranked] - logits.max())
         scores[np.isnan(scores)] = -np.inf  # a second +inf
     else:
-        logits, ranked, scores = target.adjusted, target.kept, target.scores
-    logprobs = scores - np.log(np.exp(scores).sum())
+        ranked, scores, temperature = target.kept, target.scores, settings.temperature
+    values = np.full(len(logits) + 1, -np.inf)  # the last stands for listed ids that the logits do not have
+    is_logits = mode.endswith("logits")
+    values[ranked] = logits[ranked] / temperature if is_logits else scores - np.log(np.exp(scores).sum())
+    top = (request.tables.logprob_token_ids if settings.has_logprob_token_ids else ranked)[
+        : settings.num_logprobs
+    ]
     rank = np.count_nonzero(logits[ranked] >= logits[token])
-    return logprobs[ranked == token][0], int(rank), ranked[:count], logprobs[:count]
+    return values[token], int(rank), top, values.take(top, mode="clip")
 
 
 def _run(call: Call, options: Options) -> Answer:
@@ -177,7 +225,9 @@ def _run(call: Call, options: Options) -> Answer:
 
 BACKEND = Backend(
     name="reference",
-    parameters=BASE_PARAMETERS | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"},
+    parameters=BASE_PARAMETERS
+    | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"}
+    | {"thinking_token_budget", "trace_decode_token_ids"},
     run=_run,
 )
 
@@ -207,8 +257,10 @@ def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
                 break
             output.token_ids[index, slot] = token
             output.num_sampled[index] += 1
-            if (count := request.settings.num_logprobs) >= 0:
-                sampled, rank, top_ids, top = logprobs_of(targets[slot], token, count, options.logprobs_mode)
+            if request.settings.num_logprobs >= 0:
+                sampled, rank, top_ids, top = logprobs_of(
+                    targets[slot], token, request, options.logprobs_mode
+                )
                 output.logprobs.sampled[index, slot], output.logprobs.rank[index, slot] = sampled, rank
                 output.logprobs.top_token_ids[index, slot, : len(top)] = top_ids
                 output.logprobs.top_logprobs[index, slot, : len(top)] = top

@@ -41,6 +41,8 @@ def _run(call: Call, options: Options) -> Answer:
 
 BACKEND = Backend(
     name="triton",
-    parameters=BASE_PARAMETERS | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"},
+    parameters=BASE_PARAMETERS
+    | {"allowed_token_ids", "bad_words_token_ids", "min_tokens"}
+    | {"thinking_token_budget", "trace_decode_token_ids"},
     run=_run,
 )
