@@ -12,6 +12,7 @@ from tests.sampler.harness import DRAFTS
 from tpu_spec import (
     Capacities,
     SamplingParams,
+    ThinkingTags,
     gather_drafts,
     processed_logits,
     sample,
@@ -111,6 +112,20 @@ def test_advance_and_gather_drafts_give_what_they_give_in_jax(device):
     expected = gather_drafts(*map(np.asarray, ragged), num_speculative_tokens=2)
     arrays = (torch.tensor(array, device=device) for array in ragged)
     assert_same(gather_drafts(*arrays, num_speculative_tokens=2), expected, device)
+
+
+@pytest.mark.parametrize("tags", [harness.TAGS, ThinkingTags(start=[2] * 31 + [3], end=[4] * 32)])
+def test_advance_follows_thinking_blocks_as_in_jax(device, tags):
+    rng = np.random.default_rng(0)
+    requests = {"params": [SamplingParams(thinking_token_budget=9, seed=0)] * 3, "padded_num_reqs": 4}
+    requests |= {"prompt_token_ids": [[], tags.start[:-1], tags.start], "thinking_tags": tags}
+    meta, on_host = (Metadata.from_params(**requests, device=place) for place in (device, None))
+    rows = [[*tags.start, 7, -1, 7], [tags.start[-1], *tags.forced_end], [*tags.end, *tags.start[:-1]], [2]]
+    tokens = np.array([harness.padded(row, -1, 63) for row in rows])
+    assert on_host.advance(tokens).is_thinking.tolist() == [True, False, False, False]
+    for step in (tokens, *rng.integers(2, 6, (len(SEEDS), 4, 5))):
+        meta, on_host = meta.advance(step), on_host.advance(step)
+        assert_same((meta, meta.is_thinking), (on_host, on_host.is_thinking), device)
 
 
 def test_a_wrong_shape_or_back_end_is_refused(device):

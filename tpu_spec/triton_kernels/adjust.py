@@ -26,7 +26,9 @@ from tpu_spec.triton_kernels.row import (
     holds_back_stops,
     ids_of_run,
     load_run,
+    may_be_forced,
 )
+from tpu_spec.triton_kernels.thinking import appended, load_progress, next_of_forced_end
 
 _RUN_HEIGHT = tl.constexpr(16)
 _ENTRIES = tl.constexpr(128)
@@ -38,6 +40,11 @@ _ID_MASK = tl.constexpr(layout.MAX_VOCAB_SIZE - 1)
 def adjust_span(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     _copy_with_bitmasks(batch, slot, row, span)
     tl.debug_barrier()
+    # After the copy, which has no register to spare.
+    forced = tl.full([], -1, tl.int32)
+    if may_be_forced(slot):
+        forced = _forced_token(batch, slot)
+        _leave_only(batch, slot, row, span, forced)
     _add_bias(batch, slot, row, span)
     tl.debug_barrier()
     is_history_full = tl.full([], False, tl.int1)
@@ -45,17 +52,18 @@ def adjust_span(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
         is_history_full = _penalise_outputs(batch, slot, row, span)
     tl.store(row.scratch.notes.is_history_full, is_history_full.to(tl.int32), span == 0)
     tl.debug_barrier()
-    _ban_bad_words(batch, slot, row, span)
+    if forced < 0:
+        _ban_bad_words(batch, slot, row, span)
     tl.debug_barrier()
     if holds_back_stops(slot):
-        _move_stops(batch, slot, row, span, False)
+        _move_stops(batch, slot, row, span, forced, False)
     tl.debug_barrier()
 
 
 @triton.jit
 def release_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     """Undoes `min_tokens`, for a row in which it left nothing."""
-    _move_stops(batch, slot, row, span, True)
+    _move_stops(batch, slot, row, span, -1, True)
     tl.debug_barrier()
 
 
@@ -92,6 +100,39 @@ def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> 
         logits = tl.where(in_prompt, _repeated(slot, logits), logits)
         tl.store(row.scratch.adjusted + ids_of_run(start, _RUN_HEIGHT), logits, eviction_policy="evict_first")
         start += _RUN_HEIGHT * LANES
+
+
+@triton.jit
+def _forced_token(batch: Batch, slot: Slot) -> tl.tensor:
+    """Returns the token that a trace or a spent thinking budget forces after the slot's drafts, or -1."""
+    tags, progress = row_of(batch.tables.thinking_tags, slot.request), load_progress(slot.settings)
+    if batch.NUM_DRAFTS > 0:
+        place = tl.zeros([], tl.int32)
+        while place < slot.offset:
+            progress = appended(progress, tags, drafts_at(batch, slot, place))
+            place += 1
+    trace, num_left = batch.tables.trace, setting(slot, "max_tokens_left") - slot.offset
+    is_traced = (setting(slot, "has_trace") != 0) & (num_left > 0) & (num_left <= trace.stride)
+    forced = tl.load(row_of(trace, slot.request) + num_left - 1, is_traced, -1)
+    budget = setting(slot, "thinking_token_budget")
+    if (budget >= 0) & (progress.num_thinking_tokens >= budget):
+        forced = next_of_forced_end(progress, tags)
+    return forced
+
+
+@triton.jit
+def _leave_only(batch: Batch, slot: Slot, row: Row, span: tl.tensor, forced: tl.tensor) -> None:
+    """Frees a forced token from the grammar and the allowed ids, and bans all the others."""
+    is_here = _is_in(row, span, forced)
+    logit = tl.load(row.logits + forced, is_here, 0.0).to(tl.float32)
+    logit = tl.where(_in_prompt(batch, slot, forced, is_here), _repeated(slot, logit), logit)
+    start = span * SPAN
+    while (forced >= 0) & (start < span * SPAN + SPAN):
+        ids = tl.multiple_of(start, _ENTRIES) + tl.arange(0, _ENTRIES)
+        others = banned(tl.load(row.scratch.adjusted + ids))
+        tl.store(row.scratch.adjusted + ids, tl.where(is_here & (ids == forced), logit, others))
+        start += _ENTRIES
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -177,7 +218,9 @@ def _ban_bad_words(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
 
 
 @triton.jit
-def _move_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor, RELEASE: tl.constexpr) -> None:
+def _move_stops(
+    batch: Batch, slot: Slot, row: Row, span: tl.tensor, forced: tl.tensor, RELEASE: tl.constexpr
+) -> None:
     count, start = batch.packed.stride - FIRST_STOP_COLUMN, tl.zeros([], tl.int32)
     while start < count:
         entries = start + tl.arange(0, _ENTRIES)
@@ -188,7 +231,7 @@ def _move_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor, RELEASE: tl
         else:
             logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
             tl.store(row.scratch.held_stops + entries, logits, is_due)
-            logits = banned(logits)
+            logits = tl.where(ids == forced, logits, banned(logits))
             tl.debug_barrier()
         tl.store(row.scratch.adjusted + ids, logits, is_due)
         start += _ENTRIES

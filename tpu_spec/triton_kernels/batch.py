@@ -39,9 +39,12 @@ class Batch(NamedTuple):
     cu_num_logits: Any  # i32[B + 1]
     in_prefill: Any  # bool[B]
     scratch: Matrix  # i32[slots of one launch, words]. Like the results, it must come after every input
+    masks: Any  # a `Matrix`, i32[B * (K + 1), capacity]: the sampling masks, which two launches write
     METHOD: Any  # None for `sample`
     NUM_DRAFTS: Any
     PROCESSED_LOGPROBS: Any
+    LOGITS_FOR_LOGPROBS: Any
+    GREEDY_LOGPROBS_KEEP_ALL: Any
     GIVES_LOGITS: Any  # for `processed_logits`
     PADDED_SPANS: Any
     LAUNCHES_OVERLAP: Any  # from Hopper on, a launch reads its settings while the one before it ends
@@ -121,6 +124,11 @@ def locate(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, index: t
 
 
 @triton.jit
+def output_index(batch: Batch, slot: Slot) -> tl.tensor:
+    return slot.request * (batch.NUM_DRAFTS + 1) + slot.offset
+
+
+@triton.jit
 def drafts_at(batch: Batch, slot: Slot, places: tl.tensor) -> tl.tensor:
     """Returns the request's drafts at these places, or -1."""
     drafts = places * 0 - 1
@@ -167,8 +175,8 @@ def is_ratio_tested(batch: Batch, slot: Slot) -> tl.tensor:
 
 @triton.jit
 def needs_edge(batch: Batch, slot: Slot) -> tl.tensor:
-    """Whether a later launch needs the whole kept set, which a draw alone does not."""
-    is_needed = is_ratio_tested(batch, slot) | batch.GIVES_LOGITS
+    """Whether the whole kept set is needed, which for a draw alone it is not."""
+    is_needed = is_ratio_tested(batch, slot) | (batch.GIVES_LOGITS or batch.masks is not None)
     if batch.PROCESSED_LOGPROBS:
         is_needed |= setting(slot, "num_logprobs") >= 0
     return is_needed

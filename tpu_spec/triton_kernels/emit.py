@@ -15,6 +15,7 @@ from tpu_spec.triton_kernels.batch import (
 )
 from tpu_spec.triton_kernels.output import Output, write_token
 from tpu_spec.triton_kernels.resample import notes_of
+from tpu_spec.triton_kernels.sampling_mask import MASK_FULL
 
 _TOO_MANY_ROWS = tl.constexpr(-int(Status.TOO_MANY_ROWS))
 _STOPS_AT_ONCE = tl.constexpr(64)
@@ -37,6 +38,8 @@ def _emitted(batch: Batch, slot: Slot, output: Output) -> tl.tensor:
     if batch.draft_logits is not None and batch.METHOD == "block":
         last_to_pass = tl.max(tl.where(tl.load(notes.passes, is_drawn, 0) != 0, offsets, 0))
         results = tl.where(offsets < last_to_pass, drafts, results)
+    if batch.masks is not None:
+        results = tl.where(tl.load(notes.is_mask_full, results >= 0, 0) != 0, MASK_FULL, results)
 
     goes_on = (drafts >= 0) & (results == drafts)
     column = tl.full([], FIRST_STOP_COLUMN, tl.int32)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tpu_spec.metadata import layout
 from tpu_spec.triton_kernels.batch import Matrix, column, row_of
+from tpu_spec.triton_kernels.thinking import appended, load_progress, store_progress
 
 _NO_LIMIT = tl.constexpr(layout.NO_LIMIT)
 _ENTRIES = tl.constexpr(1024)
@@ -17,18 +18,22 @@ def append_tokens(changing: list[Any], token_ids: Any, thinking_tags: Any) -> li
     copies = [array.contiguous().clone() for array in changing]
     tokens = (token_ids[:, None] if token_ids.ndim == 1 else token_ids).contiguous()
     if tokens.numel():
-        _append[(len(tokens),)](*(Matrix(array, array.shape[1]) for array in (*copies, tokens)))
+        arrays = (*copies, tokens, thinking_tags.contiguous())
+        _append[(len(tokens),)](*(Matrix(array, array.shape[1]) for array in arrays))
     return copies
 
 
 @triton.jit
-def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens: Matrix) -> None:
+def _append(
+    packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens: Matrix, tags: Matrix
+) -> None:
     request = tl.program_id(0).to(tl.int64)
     settings = row_of(packed, request)
     num_distinct = tl.load(settings + column("num_distinct_outputs"))
     min_left = tl.load(settings + column("min_tokens_left"))
     max_left = tl.load(settings + column("max_tokens_left"))
     position, place = tl.load(settings + column("position")), tl.zeros([], tl.int32)
+    progress = load_progress(settings)
     while place < tokens.stride:
         token = tl.load(row_of(tokens, request) + place).to(tl.int32)
         if token >= 0:
@@ -43,6 +48,8 @@ def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens:
                 tl.store(
                     row_of(recent, request) + ages, tl.where(ages > 0, older, token + 1), ages < recent.stride
                 )
+            if tl.load(settings + column("has_thinking_tags")) != 0:
+                progress = appended(progress, row_of(tags, request), token)
             position += 1
             min_left = tl.maximum(min_left - 1, 0)
             max_left = tl.where(max_left == _NO_LIMIT, max_left, tl.maximum(max_left - 1, 0))
@@ -52,6 +59,7 @@ def _append(packed: Matrix, ids: Matrix, counts: Matrix, recent: Matrix, tokens:
     tl.store(settings + column("min_tokens_left"), min_left)
     tl.store(settings + column("max_tokens_left"), max_left)
     tl.store(settings + column("position"), position)
+    store_progress(settings, progress)
 
 
 @triton.jit

@@ -68,10 +68,11 @@ def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: 
     Every array is a `Buffer`. The `GPUTarget` is None for Triton's interpreter.
     """
     scratch, results = written
+    masks = None
     overlap = target is not None and target.backend == "cuda" and target.arch >= 90
     if options.method == "coupled" or not call.num_drafts:
         call = call._replace(draft_logits=None)
-    batch, slots = _batch(call, scratch, options, overlap), call.num_drafts + 1
+    batch, slots = _batch(call, scratch, masks, options, overlap), call.num_drafts + 1
     num_requests, num_spans = call.positions.shape[0], triton.cdiv(options.vocab_size, noise.SPAN)
     output = results if options.gives_logits else _output(results, options)
     ends_with_select = options.method is None and not options.gives_logits
@@ -119,7 +120,7 @@ def _buffer(number: int, array: Any) -> Buffer:
     return Buffer(number, shape, dtype, stride, array.data_ptr() % ALIGNMENT == 0)
 
 
-def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batch:
+def _batch(call: Call, scratch: Buffer, masks: Buffer | None, options: Options, overlap: bool) -> Batch:
     # Only rows of logits and of scratch memory gain from alignment. Leaving it out elsewhere saves compiles.
     logits, draft_logits, scratch_rows = map(_wide_matrix, (call.logits, call.draft_logits, scratch))
     narrow: tuple[Any, ...] = (call.grammar_bitmask, packed_of(call.meta), *tables_of(call.meta))
@@ -138,9 +139,12 @@ def _batch(call: Call, scratch: Buffer, options: Options, overlap: bool) -> Batc
         cu_num_logits=_narrow(call.cu_num_logits),
         in_prefill=_narrow(call.in_prefill),
         scratch=scratch_rows,
+        masks=_matrix(masks),
         METHOD=options.method and tl.constexpr(options.method),
         NUM_DRAFTS=tl.constexpr(call.num_drafts),
         PROCESSED_LOGPROBS=tl.constexpr(options.logprobs_mode == "processed" or options.gives_logits),
+        LOGITS_FOR_LOGPROBS=tl.constexpr(False),
+        GREEDY_LOGPROBS_KEEP_ALL=tl.constexpr(False),
         GIVES_LOGITS=tl.constexpr(options.gives_logits),
         PADDED_SPANS=tl.constexpr(
             max(triton.next_power_of_2(triton.cdiv(options.vocab_size, noise.SPAN)), 64)

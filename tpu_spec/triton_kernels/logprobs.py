@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.batch import Batch, Slot, rule_of, setting
+from tpu_spec.triton_kernels.batch import Batch, Slot, float_setting, row_of, rule_of, setting
 from tpu_spec.triton_kernels.draw import noted_edge
 from tpu_spec.triton_kernels.measure import measure
 from tpu_spec.triton_kernels.noise import SPAN
@@ -15,7 +15,7 @@ from tpu_spec.triton_kernels.ranking import (
     NO_ID,
     Cut,
     Rule,
-    passes_min_p,
+    is_kept,
     ranked_before,
     winner,
 )
@@ -43,6 +43,15 @@ class LogprobsOutput(NamedTuple):
     width: Any
 
 
+class Scored(NamedTuple):
+    """The distribution that a slot's logprobs describe."""
+
+    row: Row
+    rule: Rule
+    edge: Cut
+    mass: Any
+
+
 @triton.jit
 def write_logprobs(
     batch: Batch, slot: Slot, output: LogprobsOutput, index: tl.tensor, token_id: tl.tensor
@@ -58,47 +67,62 @@ def write_logprobs(
     count = setting(slot, "num_logprobs")
     if (count >= 0) & (token_id >= 0):
         tl.debug_barrier()  # one thread has written the notes, and others the empty entries
-        if batch.PROCESSED_LOGPROBS:
-            row = drawn_row(batch, slot)
-            filters = rule_of(batch, slot, tl.load(row.scratch.notes.best))
-            rule = Rule(
-                filters.best, tl.where(filters.scale > 0, filters.scale, 1.0), filters.min_score, 1.0, 0
-            )
-            edge, mass = noted_edge(row), tl.load(row.scratch.notes.kept_mass)
-        else:
-            row = raw_row(batch, slot)
-            best, mass = best_and_mass(batch, row, 1.0)
-            rule, edge = Rule(best, 1.0, MINUS_INF, 1.0, 0), Cut(MINUS_INF, 0)
-        sampled, rank = _write_top(batch, row, rule, edge, mass, output, index, token_id, count)
+        sampled, rank = _write_top(batch, slot, _scored(batch, slot), output, index, token_id, count)
     tl.store(output.sampled + index, sampled)
     tl.store(output.rank + index, rank)
 
 
 @triton.jit
-def _logprobs(
-    logits: tl.tensor, ids: tl.tensor, rule: Rule, mass: tl.tensor, infinite_id: tl.tensor
+def _scored(batch: Batch, slot: Slot) -> Scored:
+    if batch.PROCESSED_LOGPROBS:
+        row = drawn_row(batch, slot)
+        filters = rule_of(batch, slot, tl.load(row.scratch.notes.best))
+        min_score, edge, mass = filters.min_score, noted_edge(row), tl.load(row.scratch.notes.kept_mass)
+        if batch.GREEDY_LOGPROBS_KEEP_ALL and filters.scale == 0:
+            min_score, mass = tl.full([], MINUS_INF, tl.float32), best_and_mass(batch, row, 1.0)[1]
+            edge = Cut(tl.full([], MINUS_INF, tl.float32), tl.zeros([], tl.int32))
+        rule = Rule(filters.best, tl.where(filters.scale > 0, filters.scale, 1.0), min_score, 1.0, 0)
+    else:
+        row = raw_row(batch, slot)
+        best, mass = best_and_mass(batch, row, 1.0)
+        rule, edge = Rule(best, 1.0, MINUS_INF, 1.0, 0), Cut(MINUS_INF, 0)
+    return Scored(row, rule, edge, mass)
+
+
+@triton.jit
+def _values(
+    batch: Batch, slot: Slot, scored: Scored, logits: tl.tensor, ids: tl.tensor, infinite_id: tl.tensor
 ) -> tl.tensor:
-    finite = (logits - rule.best) * rule.scale - tl.log(mass)
-    return tl.where(rule.best < INF, finite, tl.where(ids == infinite_id, 0.0, MINUS_INF))
+    """Returns these kept tokens' logprobs, or their logits if the call's mode has those in their place."""
+    if not batch.LOGITS_FOR_LOGPROBS:
+        finite = (logits - scored.rule.best) * scored.rule.scale - tl.log(scored.mass)
+        values = tl.where(scored.rule.best < INF, finite, tl.where(ids == infinite_id, 0.0, MINUS_INF))
+    elif batch.PROCESSED_LOGPROBS:
+        temperature = float_setting(slot, "temperature")
+        values = tl.div_rn(logits, tl.where(temperature > 0, temperature, 1.0))
+    else:
+        values = logits
+    return values
 
 
 @triton.jit
 def _write_top(
     batch: Batch,
-    row: Row,
-    rule: Rule,
-    edge: Cut,
-    mass: tl.tensor,
+    slot: Slot,
+    scored: Scored,
     output: LogprobsOutput,
     index: tl.tensor,
     token_id: tl.tensor,
     count: tl.tensor,
 ) -> tl.tuple:
-    """Writes the `count` best tokens before the edge. Returns the chosen token's logprob and rank."""
+    """Writes the `count` best kept tokens, or those asked for. Returns the chosen one's logprob and rank."""
+    row, rule, edge = scored.row, scored.rule, scored.edge
     infinite_id = tl.full([], NO_ID, tl.int32)
     if rule.best == INF:
         infinite_id = first_best(batch, row, rule.best)
-    least = logit_below_top(row, tl.maximum(count, _MIN_LISTED), rule.best)
+    has_ids = setting(slot, "has_logprob_token_ids") != 0
+    num_best = tl.where(has_ids, 0, count)
+    least = logit_below_top(row, tl.maximum(num_best, _MIN_LISTED), rule.best)
     num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
     if num_listed >= 0:
         put_in_order(row, num_listed)
@@ -106,29 +130,27 @@ def _write_top(
     last_logit, last_id = tl.full([], INF, tl.float32), tl.full([], -1, tl.int32)
     while start < count:
         places = start + tl.arange(0, _PLACES)
-        logits, ids = load_entries(row.scratch.ranked, places, num_listed)
+        if has_ids:
+            ids = tl.load(row_of(batch.tables.logprob_token_ids, slot.request) + places, places < count, 0)
+            logits = load_tokens(row, ids)
+        else:
+            logits, ids = load_entries(row.scratch.ranked, places, num_listed)
         place = start
-        while (num_listed < 0) & (place < tl.minimum(start + _PLACES, count)):
+        while (num_listed < 0) & (place < tl.minimum(start + _PLACES, num_best)):
             last_logit, last_id = _best_after(row, Cut(last_logit, last_id + 1))
-            logits, ids = (
-                tl.where(places == place, last_logit, logits),
-                tl.where(places == place, last_id, ids),
-            )
+            logits = tl.where(places == place, last_logit, logits)
+            ids = tl.where(places == place, last_id, ids)
             place += 1
-        is_shown = (
-            (places < count)
-            & (logits > MINUS_INF)
-            & ranked_before(logits, ids, edge)
-            & passes_min_p(logits, rule)
-        )
-        tl.store(output.top_token_ids + index * output.width + places, ids, is_shown)
-        logprobs = _logprobs(logits, ids, rule, mass, infinite_id)
-        tl.store(output.top_logprobs + index * output.width + places, logprobs, is_shown)
+        is_scored = (places < count) & is_kept(logits, ids, edge, rule)
+        is_named = tl.where(has_ids, places < count, is_scored)
+        tl.store(output.top_token_ids + index * output.width + places, ids, is_named)
+        values = _values(batch, slot, scored, logits, ids, infinite_id)
+        tl.store(output.top_logprobs + index * output.width + places, values, is_scored)
         start += _PLACES
     chosen = load_tokens(row, token_id)
     ties_end = Cut(chosen, tl.where(chosen == edge.logit, edge.id, NO_ID))
     rank = measure(row, tl.where(chosen >= least, num_listed, -1), ties_end, rule)[0]
-    return _logprobs(chosen, token_id, rule, mass, infinite_id), rank
+    return _values(batch, slot, scored, chosen, token_id, infinite_id), rank
 
 
 @triton.jit(noinline=True)

@@ -77,6 +77,11 @@ def ranked_before(logits: tl.tensor, ids: tl.tensor, cut: Cut) -> tl.tensor:
 
 
 @triton.jit
+def is_kept(logits: tl.tensor, ids: tl.tensor, edge: Cut, rule: Rule) -> tl.tensor:
+    return (logits > MINUS_INF) & ranked_before(logits, ids, edge) & passes_min_p(logits, rule)
+
+
+@triton.jit
 def is_outside(
     count_before: tl.tensor, mass_before: tl.tensor, total_mass: tl.tensor, rule: Rule
 ) -> tl.tensor:

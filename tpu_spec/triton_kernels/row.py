@@ -49,7 +49,7 @@ def drawn_row(batch: Batch, slot: Slot) -> Row:
         raw.logits,
         raw.grammar if batch.grammar is None else row_of(batch.grammar, slot.row),
         tl.full([], batch.grammar is not None, tl.int1),
-        ((lists | flags) != 0) | holds_back_stops(slot),
+        ((lists | flags) != 0) | holds_back_stops(slot) | may_be_forced(slot),
         raw.vocab_size,
         raw.num_groups,
         raw.scratch.drawn,
@@ -65,6 +65,14 @@ def draft_logits_of(batch: Batch, slot: Slot) -> tl.tensor:
 @triton.jit
 def holds_back_stops(slot: Slot) -> tl.tensor:
     return setting(slot, "min_tokens_left") > slot.offset
+
+
+@triton.jit
+def may_be_forced(slot: Slot) -> tl.tensor:
+    """A draft adds at most one thinking token, so a request is not adjusted until its budget is near."""
+    budget = setting(slot, "thinking_token_budget")
+    is_near = (budget >= 0) & (setting(slot, "num_thinking_tokens") + slot.offset >= budget)
+    return is_near | (setting(slot, "has_trace") != 0)
 
 
 @triton.jit

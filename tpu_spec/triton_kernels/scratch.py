@@ -34,6 +34,7 @@ class Notes(NamedTuple):
     edge_id: Any  # i32: with `edge_logit`, the `Cut` that ends the kept set
     num_listed: Any  # i32: the shortlist's length, or -1
     passes: Any  # i32: the test of `block`
+    is_mask_full: Any  # i32
     edge_logit: Any
     best: Any
     kept_mass: Any
@@ -70,6 +71,7 @@ def notes_at(words: tl.tensor) -> Notes:
         words + 2,
         words + 3,
         words + 4,
+        words + 5,
         floats,
         floats + 1,
         floats + 2,

@@ -1,4 +1,4 @@
-"""The second launch, one program per slot: finds its token, and what the ratio test needs to know."""
+"""The second launch, one program per slot: finds its token and mask, and what the ratio test needs."""
 
 import triton
 import triton.language as tl
@@ -32,7 +32,8 @@ from tpu_spec.triton_kernels.row import (
     load_tokens,
     span_bests,
 )
-from tpu_spec.triton_kernels.summarise import summarise_adjusted
+from tpu_spec.triton_kernels.sampling_mask import MASK_FULL, write_mask
+from tpu_spec.triton_kernels.summarise import summarise_drawn
 
 _NAN_LOGITS = tl.constexpr(-int(Status.NAN_LOGITS))
 _NO_TOKEN_LEFT = tl.constexpr(-int(Status.NO_TOKEN_LEFT))
@@ -51,7 +52,9 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
             _yield_if_nothing_is_left(batch, slot, row, filters)
         best, whole_mass = best_and_mass(batch, row, filters.scale)
         rule = Rule(best, filters.scale, filters.min_score, filters.top_p, filters.top_k)
-        may_need_edge: tl.constexpr = batch.PROCESSED_LOGPROBS or batch.draft_logits is not None
+        may_need_edge: tl.constexpr = (
+            batch.PROCESSED_LOGPROBS or batch.draft_logits is not None or batch.masks is not None
+        )
 
         ratio = tl.full([], -1.0, tl.float32)
         if tl.load(row.scratch.notes.is_history_full, row.is_adjusted, 0) != 0:
@@ -63,6 +66,8 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         elif (rule.scale == 0) | (best == INF):
             result = first_best(batch, row, best)
             note_edge(row, Cut(best, result + 1), 1.0)
+            if batch.masks is not None:
+                tl.store(row.scratch.notes.num_listed, -1)
         else:
             result = draw(row, rule, key, whole_mass, needs_edge(batch, slot), may_need_edge)
             if batch.draft_logits is not None and is_ratio_tested(batch, slot):
@@ -70,6 +75,11 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         tl.store(row.scratch.notes.result, result)
         tl.store(row.scratch.notes.best, best)
         tl.store(row.scratch.notes.ratio, ratio)
+        if batch.masks is not None and result >= 0:
+            is_mask_full = write_mask(batch, slot, row, rule, result)
+            # The noted result stays, so that `verify` decides its tokens as it does without masks.
+            tl.store(row.scratch.notes.is_mask_full, is_mask_full.to(tl.int32))
+            result = tl.where(is_mask_full, MASK_FULL, result)
         if batch.METHOD is None and not batch.GIVES_LOGITS:
             tl.store(output.status + slot.request, tl.maximum(-result, 0))
             write_token(batch, slot, output, tl.maximum(result, -1))
@@ -83,7 +93,7 @@ def _yield_if_nothing_is_left(batch: Batch, slot: Slot, row: Row, rule: Rule) ->
         span = tl.zeros([], tl.int32)
         while span * LANES < row.num_groups:
             release_stops(batch, slot, row, span)
-            summarise_adjusted(batch, slot, row, rule, span)
+            summarise_drawn(batch, slot, row, rule, span, True)
             span += 1
         tl.debug_barrier()
 

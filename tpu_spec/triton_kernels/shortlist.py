@@ -35,8 +35,8 @@ from tpu_spec.triton_kernels.scratch import LIST_CAPACITY, TokenList
 GROUPS_FOR_A_PASS = tl.constexpr(256)
 GROUPS_FOR_A_SEARCH = tl.constexpr(2048)
 SMALL_K = tl.constexpr(THREADS.value // 2)
-_RANK_WIDTH = tl.constexpr(128)
-_RANK_HEIGHT = tl.constexpr(32)
+RANK_WIDTH = tl.constexpr(128)
+RANK_HEIGHT = tl.constexpr(32)
 
 
 @triton.jit(noinline=True)
@@ -118,17 +118,17 @@ def put_in_order(row: Row, length: tl.tensor) -> None:
     """Copies `scratch.listed` to `scratch.ranked`, best first, by comparing every pair."""
     start = tl.zeros([], tl.int32)
     while start < length:
-        entries = start + tl.arange(0, _RANK_WIDTH)
+        entries = start + tl.arange(0, RANK_WIDTH)
         logits, ids = load_entries(row.scratch.listed, entries, length)
-        counts, first_rival = tl.zeros([_RANK_HEIGHT, _RANK_WIDTH], tl.int32), tl.zeros([], tl.int32)
+        counts, first_rival = tl.zeros([RANK_HEIGHT, RANK_WIDTH], tl.int32), tl.zeros([], tl.int32)
         while first_rival < length:
             rivals = load_entries(
-                row.scratch.listed, first_rival + tl.arange(0, _RANK_HEIGHT)[:, None], length
+                row.scratch.listed, first_rival + tl.arange(0, RANK_HEIGHT)[:, None], length
             )
             counts += ranked_before(rivals[0], rivals[1], Cut(logits[None, :], ids[None, :])).to(tl.int32)
-            first_rival += _RANK_HEIGHT
+            first_rival += RANK_HEIGHT
         places = tl.sum(counts, axis=0)
         tl.store(row.scratch.ranked.logits + places, logits, entries < length)
         tl.store(row.scratch.ranked.ids + places, ids, entries < length)
-        start += _RANK_WIDTH
+        start += RANK_WIDTH
     tl.debug_barrier()

@@ -33,15 +33,15 @@ def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor) -> No
         row, rule = drawn_row(batch, slot), rule_of(batch, slot, 0.0)
         if tl.program_id(2) == tl.num_programs(2) - 1:
             if not batch.PROCESSED_LOGPROBS and setting(slot, "num_logprobs") >= 0:
-                _summarise_span(raw_row(batch, slot), span, 1.0, True, False)
+                _summarise_span(raw_row(batch, slot), span, 1.0, not batch.LOGITS_FOR_LOGPROBS, False)
             if batch.draft_logits is not None and is_ratio_tested(batch, slot):
                 _summarise_span(draft_row(batch, slot), span, rule.scale, True, False)
         if tl.program_id(2) == 0:
             if row.is_adjusted:
                 adjust_span(batch, slot, row, span)
-                summarise_adjusted(batch, slot, row, rule, span)
+                summarise_drawn(batch, slot, row, rule, span, True)
             else:
-                _summarise_span(row, span, rule.scale, _sums_masses(batch, slot, rule), False)
+                summarise_drawn(batch, slot, row, rule, span, False)
 
 
 @triton.jit
@@ -53,8 +53,14 @@ def _sums_masses(batch: Batch, slot: Slot, rule: Rule) -> tl.tensor:
 
 
 @triton.jit
-def summarise_adjusted(batch: Batch, slot: Slot, row: Row, rule: Rule, span: tl.tensor) -> None:
-    _summarise_span(row, span, rule.scale, _sums_masses(batch, slot, rule), True)
+def summarise_drawn(
+    batch: Batch, slot: Slot, row: Row, rule: Rule, span: tl.tensor, ADJUSTED: tl.constexpr
+) -> None:
+    scale, with_masses = rule.scale, _sums_masses(batch, slot, rule)
+    if batch.GREEDY_LOGPROBS_KEEP_ALL and not batch.LOGITS_FOR_LOGPROBS:
+        with_masses |= (scale == 0) & (setting(slot, "num_logprobs") >= 0)
+        scale = tl.where(scale == 0, 1.0, scale)
+    _summarise_span(row, span, scale, with_masses, ADJUSTED)
 
 
 @triton.jit

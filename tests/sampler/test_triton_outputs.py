@@ -1,0 +1,57 @@
+"""Triton's forced tokens, logprobs and sampling masks, on rows of several spans."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.sampler import harness
+from tests.sampler.test_triton_spans import EDGES, ON_GPU, VOCAB, assert_as_reference
+from tpu_spec import Capacities, SamplingParams, ThinkingTags, sample, verify
+from tpu_spec import TPUSupportedSamplingMetadata as Metadata
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton")]
+SEEDS = range(10 if ON_GPU else 1)
+DRAFTS = 2
+
+
+def seeded(rng, requests, **options):
+    params = [SamplingParams(seed=int(rng.integers(2**31)), **fields) for fields in requests]
+    return Metadata.from_params(params, len(params), VOCAB, **options)
+
+
+def random_logits(rng, *leading, spread=3):
+    return (spread * rng.normal(size=(*leading, VOCAB))).astype(ml_dtypes.bfloat16)
+
+
+def test_a_tag_is_forced_across_spans_past_a_grammar_and_allowed_ids():
+    tags = ThinkingTags(start=[7], end=EDGES[-1:], forced_end=EDGES[2:])
+    requests = [
+        {"thinking_token_budget": 0, "allowed_token_ids": [9], "presence_penalty": 1},
+        {"thinking_token_budget": 3, "top_k": 1},
+        {"trace_decode_token_ids": EDGES[:3], "top_p": 0.5},
+    ]
+    rng = np.random.default_rng(0)
+    meta = seeded(rng, requests, prompt_token_ids=[[7, *EDGES[2:5]], [7, 1, 1], []], thinking_tags=tags)
+    grammar = np.tile(harness.bitmask([9], VOCAB), (3, DRAFTS + 1, 1))
+    drafts = np.array([EDGES[5:7], [9, EDGES[2]], EDGES[:2]])
+    logits = random_logits(rng, 3, DRAFTS + 1)
+    expected = assert_as_reference(verify, logits, drafts, meta, grammar_bitmask=grammar)
+    assert expected.token_ids.tolist() == [EDGES[5:], [9, *EDGES[2:4]], EDGES[:3]]
+
+
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        logits = random_logits(rng, 4)
+        best = np.argsort(-logits.astype(np.float32), axis=1)
+        listed = [[*row[:60:2], *EDGES, row[0], *rng.integers(VOCAB, size=89)] for row in best]
+        requests = [
+            {"temperature": 0.7, "top_k": 40, "min_p": 0.001, "logprob_token_ids": listed[0]},
+            {"temperature": 0, "min_p": 0.5, "logprobs": 40},
+            {"temperature": 0, "bad_words_token_ids": [best[2, :1]], "logprob_token_ids": listed[2][:33]},
+            {"temperature": 2, "logprobs": 3},
+        ]
+        meta = seeded(rng, requests, capacities=Capacities(max_logprobs=128))
+        expected = assert_as_reference(sample, logits, meta, logprobs_mode=mode)
+        assert expected.logprobs.top_token_ids[0].tolist() == listed[0]
