@@ -19,7 +19,7 @@ from tpu_spec.triton_kernels.ranking import (
     ranked_before,
     winner,
 )
-from tpu_spec.triton_kernels.row import Row, best_and_mass, drawn_row, first_best, load_tokens, raw_row
+from tpu_spec.triton_kernels.row import Row, best_and_mass, drawn_row, load_tokens, raw_row
 from tpu_spec.triton_kernels.shortlist import (
     GROUPS_FOR_A_SEARCH,
     collect,
@@ -117,17 +117,17 @@ def _write_top(
 ) -> tl.tuple:
     """Writes the `count` best kept tokens, or those asked for. Returns the chosen one's logprob and rank."""
     row, rule, edge = scored.row, scored.rule, scored.edge
-    infinite_id = tl.full([], NO_ID, tl.int32)
-    if rule.best == INF:
-        infinite_id = first_best(batch, row, rule.best)
     has_ids = setting(slot, "has_logprob_token_ids") != 0
     num_best = tl.where(has_ids, 0, count)
     least = logit_below_top(row, tl.maximum(num_best, _MIN_LISTED), rule.best)
     num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
     if num_listed >= 0:
         put_in_order(row, num_listed)
-    start = tl.zeros([], tl.int32)
     last_logit, last_id = tl.full([], INF, tl.float32), tl.full([], -1, tl.int32)
+    infinite_id = tl.load(row.scratch.ranked.ids, (rule.best == INF) & (num_listed > 0), NO_ID)
+    if (rule.best == INF) & (num_listed < 0):
+        infinite_id = _best_after(row, Cut(last_logit, last_id + 1))[1]
+    start = tl.zeros([], tl.int32)
     while start < count:
         places = start + tl.arange(0, _PLACES)
         if has_ids:

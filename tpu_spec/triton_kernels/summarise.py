@@ -39,7 +39,8 @@ def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor) -> No
         if tl.program_id(2) == 0:
             if row.is_adjusted:
                 adjust_span(batch, slot, row, span)
-                summarise_drawn(batch, slot, row, rule, span, True)
+                # Read again, since a rule that is held through `adjust_span` is spilled in every program.
+                summarise_drawn(batch, slot, row, rule_of(batch, slot, 0.0), span, True)
             else:
                 summarise_drawn(batch, slot, row, rule, span, False)
 
