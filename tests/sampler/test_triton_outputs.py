@@ -43,7 +43,8 @@ def test_a_tag_is_forced_across_spans_past_a_grammar_and_allowed_ids():
 def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
-        logits = random_logits(rng, 4)
+        logits = random_logits(rng, 5)
+        logits[4] = np.where(np.isin(np.arange(VOCAB), EDGES[4:6]), np.inf, 0)  # too many ties to list
         best = np.argsort(-logits.astype(np.float32), axis=1)
         listed = [[*row[:60:2], *EDGES, row[0], *rng.integers(VOCAB, size=89)] for row in best]
         requests = [
@@ -51,6 +52,7 @@ def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
             {"temperature": 0, "min_p": 0.5, "logprobs": 40},
             {"temperature": 0, "bad_words_token_ids": [best[2, :1]], "logprob_token_ids": listed[2][:33]},
             {"temperature": 2, "logprobs": 3},
+            {"temperature": 0, "logprob_token_ids": EDGES},
         ]
         meta = seeded(rng, requests, capacities=Capacities(max_logprobs=128))
         expected = assert_as_reference(sample, logits, meta, logprobs_mode=mode)
