@@ -28,7 +28,8 @@ from tpu_spec.triton_kernels import history
 from tpu_spec.triton_kernels.launch import ALIGNMENT
 from tpu_spec.triton_kernels.torch_call import Launcher, in_rows
 
-_HAS_ROWS = [name in ("grammar_bitmask", "draft_logits") for name in Call._fields[2:]]
+_HAS_ROWS = [name in ("logits", "grammar_bitmask", "draft_logits") for name in Call._fields]
+_SETTINGS = ("method", "logprobs_mode", "return_sampling_mask", "max_chunk_bytes", "implementation")
 _MOST_LAUNCHERS = 4096
 _launchers: dict[tuple[Any, ...], Launcher] = {}
 
@@ -58,29 +59,25 @@ def _draw(function: Callable[..., Any], logits: torch.Tensor, arguments: dict[st
         positions = tensors.column(packed_of(meta), "position")
     elif type(positions) is int:
         positions = _same_for_all(parse_word("positions", positions), num_requests, logits)
-    others = (positions, grammar, stream, drafts, draft_logits, get("cu_num_logits"), get("in_prefill"))
-    logits, others = in_rows(logits), tuple(map(_laid_out, others, _HAS_ROWS))
-    settings = (get("method"), get("logprobs_mode"), get("max_chunk_bytes"), get("implementation"))
-    layouts = [_layout(x) if x is not None and isinstance(x, torch.Tensor) else x for x in (logits, *others)]
-    sizes = capacity_sizes_of(meta)
-    key = (function, logits.device, num_requests, meta.vocab_size, sizes, *settings, *layouts)
+    # In the order of `Call`. The metadata's layout follows from its sizes.
+    given = [logits, None, positions, grammar, stream, drafts, draft_logits]
+    given += get("cu_num_logits"), get("in_prefill")
+    key = [*given, function, logits.device, num_requests, meta.vocab_size, capacity_sizes_of(meta)]
+    key += map(get, _SETTINGS)
+    arrays = []
+    for index, value in enumerate(given):
+        if value is not None and isinstance(value, torch.Tensor):  # the second test is slow to fail
+            given[index] = tensor = in_rows(value) if _HAS_ROWS[index] else value.contiguous()
+            key[index] = tensor.shape, tensor.dtype, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0
+            arrays.append(tensor)
 
-    if (launcher := _launchers.get(key)) is None:
+    if (launcher := _launchers.get(tuple(key))) is None:
         if len(_launchers) >= _MOST_LAUNCHERS:
             _launchers.clear()
-        launcher = _launchers[key] = _checked_launcher(function, arguments, Call(logits, meta, *others))
-    tables = map(torch.Tensor.contiguous, (packed_of(meta), *tables_of(meta)))
-    return launcher([logits, *tables, *(tensor for tensor in others if tensor is not None)])
-
-
-def _laid_out(value: Any, has_rows: bool) -> Any:
-    if value is None or not isinstance(value, torch.Tensor):  # the second test is slow to fail
-        return value
-    return in_rows(value) if has_rows else value.contiguous()
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0
+        launcher = _checked_launcher(function, arguments, Call(*given)._replace(meta=meta))
+        _launchers[tuple(key)] = launcher
+    arrays[1:1] = map(torch.Tensor.contiguous, (packed_of(meta), *tables_of(meta)))
+    return launcher(arrays)
 
 
 def _same_for_all(value: Any, num_requests: int, logits: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Runs the kernels on torch tensors, on the current stream. Nothing here waits for the device."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,43 +31,52 @@ class Launcher:
     """
 
     def __init__(self, call: Call, options: Options, result_shapes: Any) -> None:
-        self._device = call.logits.device
-        self._is_interpreted = triton.knobs.runtime.interpret
+        self._device_index, self._is_interpreted = call.logits.device.index, triton.knobs.runtime.interpret
         target = None if self._is_interpreted else triton.runtime.driver.active.get_current_target()
         written = (scratch_shape(call, options), result_shapes)
         inputs, outputs = as_buffers((call, written))
         self._launches = launches(inputs, outputs, options, target)
-        self._written = [(x.shape, getattr(torch, x.dtype.name)) for x in jax.tree.leaves(written)]
+        self._allocators = [_allocator(shape, call.logits.device) for shape in jax.tree.leaves(written)]
         self._results: Any = jax.tree.structure(result_shapes)
-        arguments = [launch.arguments for launch in self._launches]
+        # Every launch starts with the same `Batch`, so a call builds it once.
+        arguments = (self._launches[0].arguments[0], *(launch.arguments[1:] for launch in self._launches))
+        self._structure: Any
+        self._leaves, self._structure = jax.tree.flatten(arguments if target is None else _plain(arguments))
+        # Takes those leaves followed by a call's arrays, and puts each array in the place of its `Buffer`.
+        self._fill = operator.itemgetter(
+            *(
+                len(self._leaves) + x.number if isinstance(x, Buffer) else i
+                for i, x in enumerate(self._leaves)
+            )
+        )
         if target is not None:
-            self._kernels = compiler.compile_launches(self._launches, target, self._device.index)
             self._current_stream = triton.runtime.driver.active.get_current_stream
-            arguments = list(map(_plain, arguments))
-        self._arguments, self._structure = jax.tree.flatten(arguments)
-        self._pointers = [
-            (i, leaf.number) for i, leaf in enumerate(self._arguments) if isinstance(leaf, Buffer)
-        ]
+            kernels = compiler.compile_launches(self._launches, target, self._device_index)
+            self._runs = [  # `kernel.run` comes first, as it loads `kernel.function`
+                (functools.partial(kernel.run, *launch.grid), kernel.function, kernel.packed_metadata)
+                for launch, kernel in zip(self._launches, kernels, strict=True)
+            ]
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Takes the leaves of a `Call`, and returns its results."""
-        written = [torch.empty(*shape, dtype=dtype, device=self._device) for shape, dtype in self._written]
+        written = list(map(operator.call, self._allocators))
+        arrays = (*tensors, *written)
+        leaves = (*self._leaves, *(arrays if self._is_interpreted else map(torch.Tensor.data_ptr, arrays)))
+        batch, *others = self._structure.unflatten(self._fill(leaves))
         if self._is_interpreted:
-            for launch, arguments in zip(self._launches, self._filled([*tensors, *written]), strict=True):
-                launch.kernel[launch.grid](*arguments)
+            for launch, arguments in zip(self._launches, others, strict=True):
+                launch.kernel[launch.grid](batch, *arguments)
         else:
-            stream = self._current_stream(self._device.index)
-            filled = self._filled(list(map(torch.Tensor.data_ptr, (*tensors, *written))))
-            for launch, kernel, arguments in zip(self._launches, self._kernels, filled, strict=True):
-                run = kernel.run  # the first use loads `kernel.function`
-                run(*launch.grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *arguments)
+            stream = self._current_stream(self._device_index)
+            for index, (run, function, metadata) in enumerate(self._runs):
+                run(stream, function, metadata, *_NO_HOOKS, batch, *others[index])
         return self._results.unflatten(written[1:])
 
-    def _filled(self, buffers: list[Any]) -> list[Any]:
-        arguments = self._arguments.copy()
-        for place, number in self._pointers:
-            arguments[place] = buffers[number]
-        return jax.tree.unflatten(self._structure, arguments)
+
+def _allocator(shape: jax.ShapeDtypeStruct, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`torch.empty` would spend time on its keywords. The template holds no memory."""
+    template = torch.empty(0, dtype=getattr(torch, shape.dtype.name), device=device)
+    return functools.partial(template.new_empty, *shape.shape)
 
 
 def _plain(argument: Any) -> Any:
