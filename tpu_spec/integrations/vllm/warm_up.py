@@ -1,14 +1,18 @@
 """Compiles the plug-in's programs during vLLM's warm-up, in place of the samplers that they replace."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from tpu_inference.runner.compilation_manager import CompilationManager
 from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.utils import to_jax_dtype
+from tpu_inference.worker.tpu_worker import TPUWorker
 
 from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around, switch_off
@@ -16,15 +20,56 @@ from tpu_spec.integrations.vllm.sampler import sampler_of
 
 
 def install() -> None:
-    for replaced in ("sampling", "rejection_sampler", "process_and_extend_logits", "structured_decoding"):
+    for replaced in ("rejection_sampler", "process_and_extend_logits", "structured_decoding"):
         switch_off(CompilationManager, f"_precompile_{replaced}")
-    around(CompilationManager, "_precompile_compute_logits", _warm_up)
+    around(TPUWorker, "determine_available_memory", _after_allocating)
+    around(CompilationManager, "_precompile_sampling", _precompile_sampling)
     around(DFlashProposer, "propose", _with_warmed_up_states)
 
 
-def _warm_up(precompile_logits: Callable[..., None], manager: Any) -> None:
-    precompile_logits(manager)
-    runner = manager.runner
+def _samples(runner: Any) -> bool:
+    return runner.is_last_rank and not runner.is_pooling_model
+
+
+def _after_allocating(measure_memory: Callable[..., int], worker: Any) -> int:
+    """The KV cache takes the memory that is free now, so the requests' histories have to be there first."""
+    if _samples(worker.model_runner):
+        jax.block_until_ready(sampler_of(worker.model_runner).slots.histories)
+    return measure_memory(worker)
+
+
+def _precompile_sampling(replaced: Callable[..., None], manager: Any) -> None:
+    """The worker calls this before it allocates the KV cache, so the kernel's trial has memory to run in."""
+    runner, manager._sampling_precompiled = manager.runner, True
+    if _samples(runner):
+        with (
+            runner.maybe_setup_dummy_loras(runner.lora_config),
+            jax.set_mesh(runner.mesh),
+            _in_step_with_other_hosts(sampler_of(runner).programs),
+        ):
+            _warm_up(runner)
+
+
+@contextlib.contextmanager
+def _in_step_with_other_hosts(programs: Any) -> Iterator[None]:
+    """A host that enters a program's collective while another still compiles it can hang a TPU."""
+
+    def compile_then_run(name: str, program: Any, *args: Any, **kwargs: Any) -> Any:
+        program.lower(*args, **kwargs).compile()
+        multihost_utils.sync_global_devices(name)
+        return jax.block_until_ready(program(*args, **kwargs))
+
+    jitted = {name: each for name, each in vars(programs).items() if isinstance(each, jax.stages.Wrapped)}
+    if jax.process_count() > 1:
+        for name, program in jitted.items():
+            setattr(programs, name, functools.partial(compile_then_run, name, program))
+    try:
+        yield
+    finally:
+        vars(programs).update(jitted)
+
+
+def _warm_up(runner: Any) -> None:
     sampler, num_ranks = sampler_of(runner), runner.dp_size
     processes = runner.model_config.logprobs_mode == "processed_logprobs"
     sampler.slots.warm_up()
