@@ -1,62 +1,43 @@
-"""Counts the drafts that real vLLM accepts from an EAGLE-3 head, with the plug-in and without it.
+"""Counts the drafts that real vLLM accepts from an EAGLE-3 head, with shared noise or with vLLM's argmax.
 
     scripts/vllm_on_cpu/run python scripts/benchmarks/vllm_acceptance.py MODEL_FOLDER HEAD_FOLDER PROMPTS
 
-PROMPTS is a JSON Lines file with a "prompt" in each line. Run it with TPU_SPEC_VLLM=1, and with 0.
+PROMPTS is a JSON Lines file with a "prompt" in each line.
 """
 
 import argparse
 import json
 import os
-import tempfile
 from pathlib import Path
-
-from safetensors.torch import load_file, save_file
-
-
-def in_midlayer_format(head: Path, model: Path, folder: Path) -> str:
-    """tpu-inference's JAX head reads the weight names of the EAGLE authors, and not those of speculators."""
-    config = json.loads((head / "config.json").read_text())
-    if "transformer_layer_config" not in config:
-        return str(head)
-    layer = config["transformer_layer_config"] | {"architectures": ["LlamaForCausalLM"]}
-    layer |= {name: config[name] for name in ("draft_vocab_size", "norm_before_residual")}
-    (folder / "config.json").write_text(json.dumps(layer))
-    weights = load_file(head / "model.safetensors")
-    if "lm_head.weight" not in weights:  # the head shares rows of the target's output layer
-        target = load_file(model / "model.safetensors")
-        output_layer = target.get("lm_head.weight", target["model.embed_tokens.weight"])
-        weights["lm_head.weight"] = output_layer[weights["t2d"]]
-    save_file(
-        {k.replace("layers.0.", "midlayer."): v for k, v in weights.items()}, folder / "model.safetensors"
-    )
-    return str(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("head", type=Path)
+    parser.add_argument("head")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--num-prompts", type=int, default=8, help="takes the shortest")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--argmax", action="store_true", help="leave vLLM's drafter as it is")
     args = parser.parse_args()
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", SKIP_JAX_PRECOMPILE="1", MIN_TOKEN_BUCKET="32")
-    os.environ.update(VLLM_ON_CPU_MEMORY_MB="48", VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(TPU_SPEC_VLLM="1", VLLM_ON_CPU_MEMORY_MB="48", VLLM_LOGGING_LEVEL="ERROR")
     from vllm import LLM, SamplingParams
 
-    with tempfile.TemporaryDirectory() as folder:
-        head = in_midlayer_format(args.head, Path(args.model), Path(folder))
-        llm = LLM(
-            args.model,
-            speculative_config={"method": "eagle3", "model": head, "num_speculative_tokens": 3},
-            dtype="float32",
-            max_model_len=128,
-            max_num_seqs=8,
-            max_num_batched_tokens=32,
-            block_size=16,
-            disable_log_stats=False,
-        )
+    from tpu_spec.integrations.vllm import drafters
+
+    if args.argmax:
+        drafters.install = lambda: None
+    llm = LLM(
+        args.model,
+        speculative_config={"method": "eagle3", "model": args.head, "num_speculative_tokens": 3},
+        dtype="float32",
+        max_model_len=128,
+        max_num_seqs=8,
+        max_num_batched_tokens=32,
+        block_size=16,
+        disable_log_stats=False,
+    )
     prompts = sorted((json.loads(line)["prompt"] for line in args.prompts.read_text().splitlines()), key=len)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts[: args.num_prompts]]
 

@@ -45,11 +45,12 @@ def run(model, requests, **options):
         return pool.submit(_run, model, requests, **options).result()
 
 
-def _run(model, requests, *, without=None, warms_up=False, before_step=None, **settings):
+def _run(model, requests, *, without=None, warms_up=False, before_step=None, variables=(), **settings):
     """`without` names a module of the plug-in to leave out. `before_step(llm, index)` may interfere."""
     os.environ.update(
         TPU_SPEC_VLLM="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", SKIP_JAX_PRECOMPILE="0" if warms_up else "1"
     )
+    os.environ.update(variables)
     os.environ["MIN_TOKEN_BUCKET"] = "32"  # one size to compile
     devices = settings.get("tensor_parallel_size", 1) * settings.get("data_parallel_size", 1)
     jax.config.update("jax_num_cpu_devices", devices)

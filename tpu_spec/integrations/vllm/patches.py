@@ -4,13 +4,13 @@ import functools
 
 from tpu_inference.logger import init_logger
 
-from tpu_spec.integrations.vllm import admission, decode_loop, drafters, failures, step, warm_up
+from tpu_spec.integrations.vllm import admission, decode_loop, drafters, failures, heads, hosts, step, warm_up
 from tpu_spec.integrations.vllm.fixes import grammars, input_batch, logprobs, ngram, preemption
 
 
 @functools.cache
 def apply() -> None:
-    for part in (admission, step, failures, drafters, decode_loop, warm_up):
+    for part in (admission, hosts, step, failures, drafters, heads, decode_loop, warm_up):
         part.install()
     for fix in (grammars, input_batch, logprobs, ngram, preemption):
         fix.install()
