@@ -9,6 +9,8 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+_COORDINATOR = "127.0.0.1:8476"
+
 
 @functools.cache
 def choose_platform() -> str:
@@ -31,6 +33,7 @@ def replace_tpu_parts() -> None:
     from tpu_inference import utils
     from tpu_inference.layers.common import attention_interface
     from tpu_inference.runner import tpu_runner
+    from tpu_inference.worker import tpu_worker
     from vllm.model_executor.models import registry
 
     attention_interface.ragged_paged_attention = paged_attention
@@ -42,6 +45,17 @@ def replace_tpu_parts() -> None:
         shape, names, (jax.sharding.AxisType.Auto,) * len(shape), devices=devices
     )
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # saves importing vLLM again
+    # A TPU's chips have coordinates, and its hosts find each other.
+    tpu_worker.get_device_topology_order_id = lambda local, every: local[0].process_index
+    if place := os.environ.get("VLLM_ON_CPU_HOST"):  # such as 0/2
+        index, count = map(int, place.split("/"))
+        jax.distributed.initialize(
+            _COORDINATOR,
+            count,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=_COORDINATOR,
+        )
 
 
 def paged_attention(
