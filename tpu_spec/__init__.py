@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tpu_spec.proposers import EagleSpeculator
     from tpu_spec.runtime.engine import Engine
     from tpu_spec.torch.public_calls import gather_drafts, processed_logits, sample, verify
+    from tpu_spec.torch.scorer import token_logprobs
 
 # Each is loaded on first use. So the sampler brings no model code, and the command line can take over Ctrl-C
 # before the wait for JAX.
@@ -33,6 +34,7 @@ _MODULES = {
     "TPUSupportedSamplingMetadata": "metadata.sampling_metadata",
     "ThinkingTags": "metadata.thinking",
     "recompile_guard": "compilation.compile_counter",
+    "token_logprobs": "torch.scorer",
 } | dict.fromkeys(("gather_drafts", "processed_logits", "sample", "verify"), "torch.public_calls")
 __all__ = sorted(_MODULES)
 
