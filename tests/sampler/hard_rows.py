@@ -47,7 +47,7 @@ def random_logits(rng, num_requests, vocab_size, *, is_usual):  # [B, K + 1, V +
     return np.concatenate([logits, padding], axis=2)
 
 
-def random_requests(rng, logits, *, is_usual):  # [B, V]
+def random_requests(rng, logits, *, is_usual, has_ids):  # [B, V]
     """A usual request keeps few tokens, and has penalties that lower. The others have anything."""
     params, prompts, outputs = [], [], []
     for row in logits[: len(logits) - (len(logits) > 1)]:  # the last row is padding
@@ -83,6 +83,9 @@ def random_requests(rng, logits, *, is_usual):  # [B, V]
             fields["allowed_token_ids"] = ids(3000 if is_usual else rng.choice([1, 3000]))
             fields["stop_token_ids"] = ranked[: rng.choice([1, 30])]
             fields["min_tokens"] = min(len(output) + rng.integers(4), fields.get("max_tokens", 999))
+        if has_ids and rng.random() < 0.5:
+            del fields["logprobs"]
+            fields["logprob_token_ids"] = [*ranked[:2], *ids(rng.choice([1, 20, 111]))]
         filters = harness.random_filters(rng, len(row))
         if is_usual:
             filters |= USUAL_FILTERS[rng.integers(len(USUAL_FILTERS))]
@@ -92,12 +95,14 @@ def random_requests(rng, logits, *, is_usual):  # [B, V]
     return TPUSupportedSamplingMetadata.from_params(params, *logits.shape, **history)
 
 
-def random_call(seed, kind, num_requests, vocab_size, *, dtype=ml_dtypes.bfloat16, is_usual=False):
+def random_call(
+    seed, kind, num_requests, vocab_size, *, dtype=ml_dtypes.bfloat16, is_usual=False, has_ids=False
+):
     """Returns a function and its arguments. `kind` is "sample", "draft", METHOD or "flat METHOD"."""
     rng = np.random.default_rng(seed)
     logits = random_logits(rng, num_requests, vocab_size, is_usual=is_usual).astype(dtype)
     real = logits[..., :vocab_size].astype(np.float32)
-    call = {"meta": random_requests(rng, real[:, 0], is_usual=is_usual)}
+    call = {"meta": random_requests(rng, real[:, 0], is_usual=is_usual, has_ids=has_ids)}
     call["positions"], call["stream"] = rng.integers(99, size=(2, num_requests), dtype=np.int32)
     if kind == "draft":
         return _draft, call | {"logits": logits[:, 0, :vocab_size]}

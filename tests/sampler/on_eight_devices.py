@@ -1,6 +1,8 @@
 """`test_sharded.py` runs these in a process with eight CPU devices."""
 
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -184,6 +186,39 @@ def test_a_batch_that_the_chips_do_not_divide(shape, num_requests, kind, mode, i
         # The reference's callback would wait for a thread that the collectives hold.
         sharded = jax.block_until_ready(run(**on_mesh))
         hard_rows.assert_same(sharded, run(implementation="reference"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "implementation"),
+    [
+        ("flat coupled", "processed_logprobs", "xla"),
+        slow_variant("sample", "raw_logits", "xla"),
+        slow_variant("block", "processed_logits", "xla"),
+        slow_variant("flat rejection", "raw", "xla"),
+        slow_variant("flat coupled", "processed_logprobs", "pallas"),
+        slow_variant("block", "raw", "pallas"),
+    ],
+)
+def test_masks_and_logprobs_on_two_chips_gather_no_logits(kind, mode, implementation):
+    mesh, vocab_size = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices()[:2]), 4501
+    compiled = None
+    for seed in range(6):
+        function, call = hard_rows.random_call(
+            seed, kind, 6, vocab_size, is_usual=seed % 3 == 2, has_ids=True
+        )
+        static = {"method": call.pop("method")} if "method" in call else {}
+        run = functools.partial(function, **static, logprobs_mode=mode, return_sampling_mask=True)
+        expected = jax.device_get(run(**call, implementation="reference"))
+        for name in call.keys() & {"logits", "target_logits", "draft_logits"}:
+            by_column = PartitionSpec(*[None] * (call[name].ndim - 1), "model")
+            call[name] = jax.device_put(call[name], NamedSharding(mesh, by_column))
+        on_mesh = functools.partial(run, mesh=mesh, vocab_axis="model", implementation=implementation)
+        compiled = compiled or jax.jit(on_mesh).lower(**call).compile()
+        hard_rows.assert_same(jax.device_get(compiled(**call)), expected)
+    # Only the results are gathered, as one table of integers.
+    (gathered,) = re.findall(r"= (\w+)\[([\d,]+)\]\S* all-gather", compiled.as_text())
+    assert gathered[0] == "s32"
+    assert math.prod(map(int, gathered[1].split(","))) < expected.token_ids.size * vocab_size / 2
 
 
 @pytest.mark.parametrize(("batch", "rows_per_chip"), [(128, 16), (100, 13), (3, 1)])

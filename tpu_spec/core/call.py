@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 # The bound on a call's temporaries, unless it states its own.
 DEFAULT_CHUNK_BYTES = 192 << 20
 METHODS = ("coupled", "rejection", "block")
-LOGPROBS_MODES = ("raw", "processed")
+# The last three are vLLM's, and mean what they do there.
+LOGPROBS_MODES = ("raw", "processed", "processed_logprobs", "raw_logits", "processed_logits")
 
 
 class Call(NamedTuple):
@@ -30,6 +31,10 @@ class Call(NamedTuple):
     def num_drafts(self) -> int:
         return 0 if self.drafts is None else self.drafts.shape[1]
 
+    def mask_capacity(self, options: "Options") -> int | None:
+        """Returns the width of a sampling mask, or None if the call gives none."""
+        return self.meta.capacities.max_sampling_mask if options.return_sampling_mask else None
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -37,8 +42,22 @@ class Options:
 
     vocab_size: int
     logprobs_mode: str = "raw"
+    return_sampling_mask: bool = False
     max_chunk_bytes: int = DEFAULT_CHUNK_BYTES
     method: str | None = None  # None for `sample`
     gives_logits: bool = False  # for `processed_logits`
     is_draft: bool = False  # a `sample` that wants no logprobs, and has no grammar
     keeps_logits: bool = False  # for a draft: also give the logits that it was drawn from
+
+    @property
+    def logprobs_are_processed(self) -> bool:
+        return self.logprobs_mode.startswith("processed")
+
+    @property
+    def logprobs_are_logits(self) -> bool:
+        return self.logprobs_mode.endswith("logits")
+
+    @property
+    def greedy_logprobs_keep_all(self) -> bool:
+        """Whether a greedy row's processed logprobs describe all its adjusted logits, and not one token."""
+        return self.logprobs_mode in ("processed_logprobs", "processed_logits")

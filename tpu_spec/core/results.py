@@ -17,7 +17,7 @@ class Logprobs:
 
     sampled: jax.Array  # f32[...]
     rank: jax.Array  # i32[...]: how many tokens are at or above the chosen one
-    top_token_ids: jax.Array  # i32[..., N], best first
+    top_token_ids: jax.Array  # i32[..., N]: best first, or the request's `logprob_token_ids` in their order
     top_logprobs: jax.Array  # f32[..., N]
 
     @classmethod
@@ -41,6 +41,8 @@ class SampleOutput:
     token_ids: jax.Array  # i32[B]; -1 where the row failed
     status: jax.Array  # i32[B]: a `Status`, 0 for ok
     logprobs: Logprobs  # [B] and [B, N]
+    # For `return_sampling_mask`, i32[B, C]: the ids of each token's kept set, ascending, then -1.
+    sampling_mask: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -51,13 +53,21 @@ class VerifyOutput:
     num_sampled: jax.Array  # i32[B]: the tokens emitted
     num_rejected: jax.Array  # i32[B]: real drafts + 1 - num_sampled; 0 for padding and in prefill
     status: jax.Array  # i32[B]: the `Status` of the last position reached
+    sampling_mask: jax.Array | None = None  # i32[B, K + 1, C], as for `sample`
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], num_drafts: int, max_logprobs: int) -> Self:
+    def empty(
+        cls, shape: tuple[int, ...], num_drafts: int, max_logprobs: int, mask_capacity: int | None = None
+    ) -> Self:
         """Returns a result in which nothing is emitted, with `shape` in place of [B]."""
         slots, zeros = (*shape, num_drafts + 1), jnp.zeros(shape, jnp.int32)
         logprobs = Logprobs.empty(slots, max_logprobs)
-        return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros)
+        mask = empty_mask(slots, mask_capacity)
+        return cls(jnp.full(slots, -1, jnp.int32), logprobs, zeros, zeros, zeros, mask)
+
+
+def empty_mask(shape: tuple[int, ...], capacity: int | None) -> jax.Array | None:
+    return None if capacity is None else jnp.full((*shape, capacity), -1, jnp.int32)
 
 
 @jax.tree_util.register_dataclass

@@ -34,6 +34,7 @@ def sample(
     mesh: jax.sharding.Mesh | None = None,
     vocab_axis: VocabAxis = None,
     count_fallbacks: bool = False,
+    return_sampling_mask: bool = False,
 ) -> SampleOutput | Any:
     """Draws one token per row. It works bare and inside `jax.jit`.
 
@@ -44,12 +45,15 @@ def sample(
             keys the noise. By default it is the length of the prompt and output that `meta` has been given.
         grammar_bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
         stream: selects independent noise; one int, or one per row.
-        logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from.
+        logprobs_mode: "raw" for the model's own distribution, "processed" for the one drawn from; or vLLM's
+            "processed_logprobs", "raw_logits" or "processed_logits".
         implementation: "pallas", "triton", "xla", "reference", or None for the device's fastest.
         mesh: for sharded logits, which are then not gathered. The results are replicated.
         vocab_axis: the axis or axes of `mesh` that split the vocabulary. The others split the batch.
         count_fallbacks: returns a pair: the usual result, and how many rows of each request took the slow
             path, i32[B].
+        return_sampling_mask: also gives the ids of each token's kept set, as `sampling_mask`. A row that
+            keeps more than `Capacities.max_sampling_mask` fails with `Status.SAMPLING_MASK_FULL`.
     """
     num_rows = arguments.check_meta(meta)
     vocab_size = arguments.check_logits("logits", logits, (num_rows,), meta.vocab_size)
@@ -61,7 +65,11 @@ def sample(
         arguments.check_grammar_bitmask(grammar_bitmask, (num_rows,), vocab_size),
         arguments.one_or_per_row("stream", stream, num_rows),
     )
-    options = Options(vocab_size=vocab_size, logprobs_mode=logprobs_mode)
+    options = Options(
+        vocab_size=vocab_size,
+        logprobs_mode=logprobs_mode,
+        return_sampling_mask=arguments.check_flag("return_sampling_mask", return_sampling_mask),
+    )
     options, placement = arguments.interned((options, Placement.of(call, mesh, vocab_axis)))
     return _output(call, options, implementation, placement, count_fallbacks)
 
@@ -84,6 +92,7 @@ def verify(
     vocab_axis: VocabAxis = None,
     stream: int | jax.Array = 0,
     count_fallbacks: bool = False,
+    return_sampling_mask: bool = False,
 ) -> VerifyOutput | Any:
     """Emits each request's accepted drafts and one more token. It works bare and inside `jax.jit`.
 
@@ -106,6 +115,7 @@ def verify(
         vocab_axis: as for `sample`.
         stream: as for `sample`. Under "coupled", the tokens are those that `sample` draws with this stream.
         count_fallbacks: as for `sample`.
+        return_sampling_mask: as for `sample`. Under every method it is the target's kept set.
     """
     num_reqs = arguments.check_meta(meta)
     arguments.check_choice("method", method, METHODS)
@@ -138,6 +148,7 @@ def verify(
     options = Options(
         vocab_size=vocab_size,
         logprobs_mode=logprobs_mode,
+        return_sampling_mask=arguments.check_flag("return_sampling_mask", return_sampling_mask),
         max_chunk_bytes=parse_integer("max_chunk_bytes", max_chunk_bytes, low=1),
         method=method,
     )

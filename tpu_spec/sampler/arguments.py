@@ -53,6 +53,12 @@ def check_logprobs_mode(logprobs_mode: str) -> None:
     check_choice("logprobs_mode", logprobs_mode, LOGPROBS_MODES)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
 def integers(name: str, values: Any, shape: tuple[int, ...]) -> jax.Array:
     values = as_integers(name, values)
     if values.shape != shape:

@@ -10,7 +10,7 @@ from jax import lax
 
 from tpu_spec.core import noise
 from tpu_spec.core.call import Call, Options
-from tpu_spec.core.results import Answer, Logprobs, SampleOutput, VerifyOutput
+from tpu_spec.core.results import Answer, Logprobs, SampleOutput, VerifyOutput, empty_mask
 from tpu_spec.metadata.draw_params import DrawParams, Status
 from tpu_spec.metadata.layout import Settings
 from tpu_spec.metadata.ragged import leading_run
@@ -33,6 +33,7 @@ class Drawn(NamedTuple):
     logprobs: Logprobs
     is_fallback: jax.Array  # i32[R]: the TPU kernel left the row to XLA
     kept_logits: jax.Array | None = None  # f32[R, V], for `Options.keeps_logits`
+    sampling_mask: jax.Array | None = None  # i32[R, C]; all -1 where the row failed, or its set does not fit
 
 
 class Share(NamedTuple):
@@ -52,6 +53,7 @@ class Batch:
     drafts: jax.Array  # i32[B, K], -1 from the first missing draft on
     draft_logits: jax.Array | None  # [B, K, >=V]
     is_ragged: bool  # otherwise every request has K + 1 rows, as it always has with draft logits
+    mask_capacity: int | None  # None gives no sampling masks
     places: jax.Array | None = None  # i32[R]: each row's index in the logits, if they are in another order
 
     @classmethod
@@ -87,6 +89,7 @@ class Batch:
             drafts=drafts,
             draft_logits=call.draft_logits,
             is_ragged=is_ragged,
+            mask_capacity=call.mask_capacity(options),
             places=places,
         )
 
@@ -144,15 +147,25 @@ class Batch:
 
     def nothing_drawn(self) -> Drawn:
         zeros = jnp.zeros(len(self), jnp.int32)
-        return Drawn(zeros, Logprobs.empty(zeros.shape, self.meta.capacities.max_logprobs), zeros)
+        logprobs = Logprobs.empty(zeros.shape, self.meta.capacities.max_logprobs)
+        return Drawn(zeros, logprobs, zeros, sampling_mask=empty_mask(zeros.shape, self.mask_capacity))
+
+    def rows_per_chunk(self, options: Options) -> int:
+        width = options.vocab_size + (self.mask_capacity or 0)
+        return chunks.rows_per_chunk(options.max_chunk_bytes, width, self.meta, self.rows_per_request)
 
 
 def answer_of(drawn: Drawn, call: Call) -> Answer:
     """Emits each request's tokens as far as they match its drafts."""
-    if call.drafts is None:
-        output = SampleOutput(
-            jnp.maximum(drawn.token_ids, -1), jnp.maximum(-drawn.token_ids, 0), drawn.logprobs
+    if drawn.sampling_mask is not None:
+        is_too_large = (drawn.token_ids >= 0) & (drawn.sampling_mask[:, 0] < 0)
+        drawn = drawn._replace(
+            token_ids=jnp.where(is_too_large, -Status.SAMPLING_MASK_FULL, drawn.token_ids),
+            logprobs=drawn.logprobs.only_where(~is_too_large),
         )
+    if call.drafts is None:
+        token_ids, status = jnp.maximum(drawn.token_ids, -1), jnp.maximum(-drawn.token_ids, 0)
+        output = SampleOutput(token_ids, status, drawn.logprobs, drawn.sampling_mask)
         return Answer(output, drawn.is_fallback, drawn.kept_logits)
     is_ragged = call.cu_num_logits is not None and call.draft_logits is None
     drafts, is_live, is_misshapen = requests_of(call, len(drawn.token_ids if is_ragged else call.logits))
@@ -163,7 +176,7 @@ def answer_of(drawn: Drawn, call: Call) -> Answer:
             return jnp.take(values, call.cu_num_logits[:-1, None] + slots, axis=0, mode="clip")
         return values.reshape(len(drafts), len(slots), *values.shape[1:])
 
-    token_ids, logprobs, is_fallback, _ = jax.tree.map(by_slot, drawn)
+    token_ids, logprobs, is_fallback, _, mask = jax.tree.map(by_slot, drawn)
     token_ids = jnp.where(is_misshapen[:, None], -Status.TOO_MANY_ROWS, token_ids)
     goes_on = (drafts >= 0) & (token_ids[:, :-1] == drafts) & ~is_stop_token(call.meta, drafts)
     is_reached = leading_run(jnp.concatenate([is_live[:, None], goes_on], axis=1))
@@ -176,6 +189,7 @@ def answer_of(drawn: Drawn, call: Call) -> Answer:
         num_sampled=num_sampled,
         num_rejected=jnp.where(is_live, num_drafts + 1 - num_sampled, 0),
         status=jnp.where(is_reached, jnp.maximum(-token_ids, 0), 0).max(axis=1),
+        sampling_mask=None if mask is None else jnp.where(is_emitted[:, :, None], mask, -1),
     )
     is_own = (is_live & ~is_misshapen)[:, None] & (slots <= num_drafts[:, None])
     return Answer(verified, jnp.where(is_own, is_fallback, 0).sum(axis=1))

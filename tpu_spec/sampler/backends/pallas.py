@@ -42,8 +42,7 @@ def _draw_rows(batch: Batch, options: Options, *, interpret: bool) -> Drawn:
         return drawn
     # Small chunks suit the few rows that fall back, and compile several times faster.
     multiple = batch.rows_per_request
-    most = chunks.rows_per_chunk(options.max_chunk_bytes, options.vocab_size, batch.meta, multiple)
-    size = min(most, max(ROWS // multiple, 1) * multiple)
+    size = min(batch.rows_per_chunk(options), max(ROWS // multiple, 1) * multiple)
     draw_chunk = functools.partial(whole_rows.draw_chunk, batch, options)
     finished = chunks.map_chunks(draw_chunk, drawn, drawn.is_fallback != 0, size, multiple)
     return finished._replace(is_fallback=drawn.is_fallback)

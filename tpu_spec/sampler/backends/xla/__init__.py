@@ -20,7 +20,7 @@ def draw_rows(batch: Batch, options: Options) -> Drawn:
     if options.is_draft:
         return whole_rows.draw_drafts(batch, options)
     vocab_size, multiple, nothing = options.vocab_size, batch.rows_per_request, batch.nothing_drawn()
-    size = chunks.rows_per_chunk(options.max_chunk_bytes, vocab_size, batch.meta, multiple)
+    size = batch.rows_per_chunk(options)
 
     def with_every_rule() -> Drawn:
         draw_chunk = functools.partial(whole_rows.draw_chunk, batch, options)
@@ -41,7 +41,7 @@ def draw_rows(batch: Batch, options: Options) -> Drawn:
         )
         return nothing._replace(token_ids=token_ids)
 
-    if batch.draft_logits is not None:
+    if batch.draft_logits is not None or options.return_sampling_mask:
         return with_every_rule()
     # A batch with nothing but temperature and filters is drawn from in its own dtype.
     needs_more = adjust.needs_adjusting(batch) | jnp.any(settings_of(batch.meta).num_logprobs >= 0)

@@ -1,11 +1,11 @@
-"""The chosen token's logprob and rank, and the most likely tokens, without sorting."""
+"""The chosen token's logprob and rank, and the most likely tokens or the asked ones, without sorting."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tpu_spec.core.results import Logprobs
-from tpu_spec.metadata.draw_params import DrawParams
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, tables_of
 from tpu_spec.sampler.backends.xla import filters
 
 _BLOCK = 128
@@ -13,31 +13,40 @@ _BLOCK = 128
 
 def compute_logprobs(
     logits: jax.Array,  # f32[R, V]
-    params: DrawParams | None,  # None: the softmax of the logits as they are
+    scale: jax.Array,  # f32[R, 1]: the distribution is the softmax of logits * scale
     token_ids: jax.Array,  # i32[R]; negative where the row failed
-    num_logprobs: jax.Array,  # i32[R]; -1 where none are wanted
-    width: int,
+    meta: TPUSupportedSamplingMetadata,  # R rows
+    *,
+    as_logits: bool,  # gives logits * scale, and not their logprobs
 ) -> Logprobs:
-    scale, ids = jnp.ones((len(logits), 1), jnp.float32), jnp.arange(logits.shape[1])
-    if params is not None:
-        # The draw may have rounded the nucleus's edge the other way, so its token always counts as kept.
-        is_kept = (filters.kept_scores(logits, params) > -jnp.inf) | (ids == token_ids[:, None])
-        logits = jnp.where(is_kept, logits, -jnp.inf)
-        scale = jnp.where(params.scale > 0, params.scale, 1.0)[:, None]
-    top_logits, top_ids = _top_tokens(logits, jnp.maximum(num_logprobs.max(), 1), width)
+    settings, width = settings_of(meta), meta.capacities.max_logprobs
+    num_logprobs, has_ids = settings.num_logprobs, settings.has_logprob_token_ids != 0
+    count = jnp.maximum(jnp.where(has_ids, 0, num_logprobs).max(), 1)
+    top_logits, top_ids = _top_tokens(logits, count, width)
     best, best_id = top_logits[:, :1], top_ids[:, :1]
 
     def scores(logits: jax.Array, ids: jax.Array) -> jax.Array:
         return jnp.where(ids == best_id, 0.0, jnp.where(best == jnp.inf, -jnp.inf, (logits - best) * scale))
 
-    log_total = jnp.log(jnp.exp(scores(logits, ids)).sum(axis=1, keepdims=True))
+    log_total = jnp.log(jnp.exp(scores(logits, jnp.arange(logits.shape[1]))).sum(axis=1, keepdims=True))
+
+    def values(logits: jax.Array, ids: jax.Array) -> jax.Array:
+        return logits * scale if as_logits else scores(logits, ids) - log_total
+
+    is_listed = (jnp.arange(width) < num_logprobs[:, None]) & (has_ids[:, None] | (top_logits > -jnp.inf))
+    asked_ids = tables_of(meta).logprob_token_ids
+
+    def with_asked_ids() -> tuple[jax.Array, jax.Array]:
+        asked = jnp.take_along_axis(logits, asked_ids, axis=1, mode="fill", fill_value=-jnp.inf)
+        return jnp.where(has_ids[:, None], asked, top_logits), jnp.where(has_ids[:, None], asked_ids, top_ids)
+
+    listed_logits, listed_ids = lax.cond(has_ids.any(), with_asked_ids, lambda: (top_logits, top_ids))
     chosen = filters.value_at(logits, token_ids)[:, None]
-    is_listed = (jnp.arange(width) < num_logprobs[:, None]) & (top_logits > -jnp.inf)
     logprobs = Logprobs(
-        sampled=(scores(chosen, token_ids[:, None]) - log_total)[:, 0],
+        sampled=values(chosen, token_ids[:, None])[:, 0],
         rank=(logits >= chosen).sum(axis=1),
-        top_token_ids=jnp.where(is_listed, top_ids, -1),
-        top_logprobs=jnp.where(is_listed, scores(top_logits, top_ids) - log_total, -jnp.inf),
+        top_token_ids=jnp.where(is_listed, listed_ids, -1),
+        top_logprobs=jnp.where(is_listed, values(listed_logits, listed_ids), -jnp.inf),
     )
     return logprobs.only_where((num_logprobs >= 0) & (token_ids >= 0))
 
@@ -45,35 +54,29 @@ def compute_logprobs(
 def _top_tokens(logits: jax.Array, count: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """Returns the first `count` logits in rank and their ids, each [R, width].
 
-    They lie in the `count` blocks with the largest maxima, so only those blocks are searched.
+    The next token is in the first block with the largest maximum, so only that block is read.
     """
-    num_rows, vocab_size = logits.shape
-    if vocab_size <= width * _BLOCK:
-        return _take_best(logits, jnp.arange(vocab_size), count, width)
-    padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _BLOCK)), constant_values=-jnp.inf)
-    blocks = padded.reshape(num_rows, -1, _BLOCK)
-    maxima, block_ids = _take_best(blocks.max(axis=2), jnp.arange(blocks.shape[1]), count, width)
-    members = jnp.take_along_axis(blocks, block_ids[:, :, None], axis=1, mode="clip")
-    members = jnp.where(maxima[:, :, None] > -jnp.inf, members, -jnp.inf)
-    member_ids = block_ids[:, :, None] * _BLOCK + jnp.arange(_BLOCK)
-    return _take_best(members.reshape(num_rows, -1), member_ids.reshape(num_rows, -1), count, width)
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(len(logits), -1, _BLOCK)
+    block_ids = jnp.arange(blocks.shape[1])
 
-
-def _take_best(
-    values: jax.Array, ids: jax.Array, count: jax.Array, width: int
-) -> tuple[jax.Array, jax.Array]:
     def take(place: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        values, best_values, best_ids = state
-        best, best_id = filters.lowest_id_of_largest(values, ids)
+        maxima, top_logits, top_ids = state
+        logit, block_id = filters.lowest_id_of_largest(maxima, block_ids)
+        members = jnp.take_along_axis(blocks, block_id[:, :, None], axis=1, mode="clip")[:, 0]
+        ids = block_id * _BLOCK + jnp.arange(_BLOCK)
+        last_tie = jnp.where(top_logits == logit, top_ids, -1).max(axis=1, keepdims=True)
+        is_left = (members < logit) | ((members == logit) & (ids > last_tie))
+        _, token_id = filters.lowest_id_of_largest(jnp.where(is_left, members, -jnp.inf), ids)
+        rest = jnp.where(is_left & (ids != token_id), members, -jnp.inf).max(axis=1, keepdims=True)
         is_place = jnp.arange(width) == place
         return (
-            jnp.where(ids == best_id, -jnp.inf, values),
-            jnp.where(is_place, best, best_values),
-            jnp.where(is_place, best_id, best_ids),
+            jnp.where(block_ids == block_id, rest, maxima),
+            jnp.where(is_place, logit, top_logits),
+            jnp.where(is_place, token_id, top_ids),
         )
 
-    empty = Logprobs.empty((len(values),), width)
-    _, best_values, best_ids = lax.fori_loop(
-        0, count, take, (values, empty.top_logprobs, empty.top_token_ids)
-    )
-    return best_values, best_ids
+    empty = Logprobs.empty((len(logits),), width)
+    initial: tuple[jax.Array, ...] = blocks.max(axis=2), empty.top_logprobs, empty.top_token_ids
+    _, top_logits, top_ids = lax.fori_loop(0, count, take, initial)
+    return top_logits, top_ids

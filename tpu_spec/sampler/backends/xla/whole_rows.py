@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -26,15 +27,40 @@ def draw_chunk(batch: Batch, options: Options, start: Any, size: int) -> Drawn:
     else:
         token_ids = tested_tokens(adjusted, batch.draft_logits, rows, has_overflowed, options)
     token_ids = jnp.where(has_overflowed, -Status.HISTORY_FULL, token_ids)
-    wanted, width = settings_of(meta).num_logprobs, meta.capacities.max_logprobs
+
+    def kept_tokens() -> jax.Array:
+        # The draw may have rounded the nucleus's edge the other way, so its token always counts as kept.
+        is_drawn = jnp.arange(options.vocab_size) == token_ids[:, None]
+        return (filters.kept_scores(adjusted, rows.params) > -jnp.inf) | is_drawn
+
+    is_kept, sampling_mask = None, None
+    if batch.mask_capacity:
+        is_kept = kept_tokens() & (token_ids >= 0)[:, None]
+        sampling_mask = _ascending_ids(is_kept, batch.mask_capacity)
 
     def with_logprobs() -> Logprobs:
-        if options.logprobs_mode == "raw":
-            return compute_logprobs(raw.astype(jnp.float32), None, token_ids, wanted, width)
-        return compute_logprobs(adjusted, rows.params, token_ids, wanted, width)
+        logits, scale = raw.astype(jnp.float32), jnp.ones((size, 1))
+        if options.logprobs_are_processed:
+            is_greedy = rows.params.scale[:, None] == 0
+            is_described = kept_tokens() if is_kept is None else is_kept
+            is_described |= is_greedy & options.greedy_logprobs_keep_all
+            logits = jnp.where(is_described, adjusted, -jnp.inf)
+            scale = jnp.where(is_greedy, 1.0, rows.params.scale[:, None])
+        return compute_logprobs(logits, scale, token_ids, meta, as_logits=options.logprobs_are_logits)
 
-    logprobs = lax.cond(jnp.any(wanted >= 0), with_logprobs, lambda: Logprobs.empty(wanted.shape, width))
-    return Drawn(token_ids, logprobs, jnp.zeros_like(token_ids))
+    logprobs = lax.cond(
+        jnp.any(settings_of(meta).num_logprobs >= 0),
+        with_logprobs,
+        lambda: Logprobs.empty(token_ids.shape, meta.capacities.max_logprobs),
+    )
+    return Drawn(token_ids, logprobs, jnp.zeros_like(token_ids), sampling_mask=sampling_mask)
+
+
+def _ascending_ids(is_kept: jax.Array, capacity: int) -> jax.Array:  # bool[R, V] -> i32[R, capacity]
+    """The n-th id is where the running count reaches n. A row with too many gets none."""
+    counts, places = jnp.cumsum(is_kept, axis=1), jnp.arange(1, capacity + 1)
+    ids = jax.vmap(lambda row: jnp.searchsorted(row, places, method="scan"))(counts)
+    return jnp.where((places <= counts[:, -1:]) & (counts[:, -1:] <= capacity), ids, -1)
 
 
 def draw_drafts(batch: Batch, options: Options) -> Drawn:
