@@ -21,6 +21,7 @@ class Lists(NamedTuple):
     in_prompt: Any
     output_ids: Any
     output_counts: Any
+    logprob_token_ids: Any
 
     def in_whole_tiles(self, num_tokens: int) -> Self:
         """Pads the arrays. The prompt's bits then cover `num_tokens` too."""

@@ -15,7 +15,7 @@ from tpu_spec.pallas_kernels import block, kernel, vmem
 from tpu_spec.pallas_kernels.adjustments import Lists
 from tpu_spec.pallas_kernels.block import ROWS, TILE
 from tpu_spec.pallas_kernels.kernel import Results, Variant, Work
-from tpu_spec.pallas_kernels.logits import RUN, Logits
+from tpu_spec.pallas_kernels.logits import Logits
 from tpu_spec.pallas_kernels.logprobs import RowLogprobs
 
 
@@ -30,12 +30,12 @@ def draw(
     *,
     variant: Variant,
     interpret: Any = False,
-) -> tuple[Results, jax.Array | None]:
-    """Returns a result for each of the B * P rows, and for `keeps_logits` those logits, f32[B, V].
+) -> tuple[Results, dict[str, jax.Array]]:
+    """Returns a result for each of the B * P rows, and the variant's `wide_results`, f32[B * P, any].
 
     Logits that hold more requests than `work` are read from `first_request` on.
     """
-    num_positions, num_rows, vocab_size = len(logits), len(work.is_wanted), variant.vocab_size
+    num_positions, num_rows, vocab_size = len(logits), len(work.is_wanted), variant.options.vocab_size
     num_requests = num_rows // num_positions
     given = [array for array in (logits, draft_logits) if array is not None]
     memory = vmem.plan([array.dtype for array in given], lists, variant, is_interpreted=bool(interpret))
@@ -47,7 +47,7 @@ def draw(
     offsets = [] if first_request is None else [first_request[None] // ROWS]
 
     def run_block(*refs: Any) -> None:
-        logits_refs, table_ref, hbm_refs, result_refs, kept_refs, copies, scratch = refs[len(offsets) :]
+        logits_refs, table_ref, hbm_refs, result_refs, wide_refs, copies, scratch = refs[len(offsets) :]
         list_refs, banned_ref = hbm_refs
         own_requests = pl.ds(pl.multiple_of(pl.program_id(0) * ROWS, ROWS), ROWS)
         own_rows = pl.ds(pl.program_id(1), ROWS, num_positions) if num_positions > 1 else slice(None)
@@ -56,7 +56,7 @@ def draw(
             load(table_ref[own_rows, :]),
             Lists(*(ref.at[own_requests] for ref in list_refs)),
             banned_ref.at[pl.program_id(1), own_requests],
-            kept_refs[0] if kept_refs else None,
+            wide_refs,
             scratch,
             variant,
         )
@@ -74,17 +74,22 @@ def draw(
 
         return pl.BlockSpec((None, ROWS, pl.align_to(vocab_size, LANES)), place, pipeline_mode=buffered)
 
-    def per_row_spec(columns: int, **options: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((ROWS * num_positions, columns), lambda index, *_: (index, 0), **options)
+    def per_row_spec(columns: int) -> pl.BlockSpec:
+        return pl.BlockSpec((ROWS * num_positions, columns), lambda index, *_: (index, 0))
 
-    def per_row_shape(columns: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(table), columns), jnp.float32)
+    def wide_spec(columns: int) -> pl.BlockSpec:  # by position, as a strided store takes only single tiles
+        return pl.BlockSpec(
+            (None, ROWS, columns), lambda index, position, *_: (position, index, 0), pipeline_mode=buffered
+        )
+
+    def wide_shape(columns: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((num_positions, pl.align_to(num_requests, ROWS), columns), jnp.float32)
 
     buffered = pl.Buffered(memory.num_buffers)
-    kept_widths = [pl.align_to(vocab_size, RUN)] if variant.keeps_logits else []
-    outputs, kept = pl.pallas_call(
+    per_row_shape = jax.ShapeDtypeStruct((len(table), LANES), jnp.float32)
+    outputs, wide = pl.pallas_call(
         run_block,
-        out_shape=[[per_row_shape(LANES)] * 3, [per_row_shape(x) for x in kept_widths]],
+        out_shape=[[per_row_shape] * 3, jax.tree.map(wide_shape, variant.wide_results)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(offsets),
             grid=(pl.cdiv(num_requests, ROWS), num_positions),
@@ -94,10 +99,7 @@ def draw(
                 # These stay in HBM, and only a block that needs them fetches them.
                 jax.tree.map(lambda _: pl.BlockSpec(memory_space=pltpu.HBM), in_hbm),
             ],
-            out_specs=[
-                [per_row_spec(LANES)] * 3,
-                [per_row_spec(x, pipeline_mode=buffered) for x in kept_widths],
-            ],
+            out_specs=[[per_row_spec(LANES)] * 3, jax.tree.map(wide_spec, variant.wide_results)],
             scratch_shapes=memory.scratch,
         ),
         compiler_params=pltpu.CompilerParams(
@@ -108,7 +110,7 @@ def draw(
     )(*offsets, arrays, table, in_hbm)
     scalars, top_ids, top_logprobs = (output[:num_rows] for output in outputs)
     results = _unpack(scalars, top_ids, top_logprobs, num_asked=1 + variant.is_block)
-    return results, kept[0][:num_rows, :vocab_size] if kept else None
+    return results, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, x.shape[2])[:num_rows], wide)
 
 
 def _padded(array: jax.Array, num_requests: int) -> jax.Array:  # [P, B, n] -> [P, num_requests, n]

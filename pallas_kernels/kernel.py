@@ -9,15 +9,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_spec.core.noise import SPAN
+from tpu_spec.core.call import Options
+from tpu_spec.core.noise import LANES, SPAN
 from tpu_spec.metadata.draw_params import DrawParams, Status
-from tpu_spec.pallas_kernels import block, logprobs, masks, shortlist, whole_row
+from tpu_spec.pallas_kernels import block, logprobs, masks, sampling_mask, shortlist, whole_row
 from tpu_spec.pallas_kernels.adjustments import Adjustments, Lists, count_drafts
 from tpu_spec.pallas_kernels.block import ROWS, TILE, filled, ones_where
 from tpu_spec.pallas_kernels.kept_set import KeptSet
 from tpu_spec.pallas_kernels.list_draw import Needs
 from tpu_spec.pallas_kernels.logits import RUN, Logits, columns_of, unstacked
-from tpu_spec.pallas_kernels.logprobs import RowLogprobs
+from tpu_spec.pallas_kernels.logprobs import Asked, RowLogprobs
 from tpu_spec.pallas_kernels.ratio import NO_WEIGHT, RatioTest
 from tpu_spec.pallas_kernels.shortlist import Shortlist
 from tpu_spec.pallas_kernels.steps import Steps
@@ -26,20 +27,28 @@ from tpu_spec.pallas_kernels.steps import Steps
 class Variant(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
-    vocab_size: int
+    options: Options
     history_capacity: int  # the most distinct outputs that a row with penalties may have
-    logprobs_mode: str | None  # None gives no logprobs
-    is_block: bool = False
-    keeps_logits: bool = False  # also gives the adjusted logits, with -inf outside the kept set
+    mask_capacity: int | None
+    is_block: bool  # it has draft logits, and tests them as a block
 
     @property
     def width(self) -> int:
         """A row in VMEM has whole spans."""
-        return pl.cdiv(self.vocab_size, SPAN) * SPAN
+        return pl.align_to(self.options.vocab_size, SPAN)
 
     @property
     def reports_sets(self) -> bool:
-        return self.logprobs_mode == "processed" or self.keeps_logits
+        return self.options.logprobs_are_processed or bool(self.wide_results)
+
+    @property
+    def wide_results(self) -> dict[str, int]:
+        """The columns in VMEM of each result that is not one tile, by its name in `Drawn`."""
+        widths = {
+            "kept_logits": pl.align_to(self.options.vocab_size, RUN) if self.options.keeps_logits else 0,
+            "sampling_mask": pl.align_to(self.mask_capacity or 0, LANES),
+        }
+        return {name: width for name, width in widths.items() if width}
 
 
 class Work(NamedTuple):
@@ -49,6 +58,7 @@ class Work(NamedTuple):
     is_wanted: jax.Array  # i32
     is_masked: jax.Array  # i32: its banned bits count
     num_logprobs: jax.Array  # i32: -1 for none, and at most 128
+    has_logprob_token_ids: jax.Array  # i32
     adjustments: Adjustments
     earlier_drafts: tuple[jax.Array, ...]  # i32: outputs that the lists do not hold yet, or -1
     draft: jax.Array | None = None  # i32: the token to test, or -1. It goes with the drafter's logits.
@@ -86,7 +96,7 @@ def draw_block(
     work: Work,
     list_refs: Lists,  # in HBM, these eight rows
     banned_ref: Any,  # likewise
-    kept_ref: Any,  # f32[8, >=V], for `keeps_logits`
+    wide_refs: dict[str, Any],  # f32[8, any] each, for `Variant.wide_results`
     scratch: Scratch,
     variant: Variant,
 ) -> Results:
@@ -97,8 +107,11 @@ def draw_block(
         is_wanted &= (weight != NO_WEIGHT) | variant.is_block
         draft = jnp.where(is_wanted, work.draft, -1)
         test = RatioTest(rows[1], scratch.residual_groups, work.params, draft, weight, variant.is_block)
-    is_processed = variant.logprobs_mode == "processed"
-    reports_set = ((work.num_logprobs >= 0) & is_processed) | variant.keeps_logits
+    options, is_greedy = variant.options, work.params.scale == 0
+    has_ids = is_wanted & (work.has_logprob_token_ids != 0)
+    is_processed = (work.num_logprobs >= 0) & options.logprobs_are_processed
+    keeps_all = is_processed & is_greedy & options.greedy_logprobs_keep_all
+    reports_set = is_processed | (~is_greedy & options.return_sampling_mask) | options.keeps_logits
     needs = Needs(reports_set | test.has_q if test else reports_set, every_token=reports_set)
     steps = Steps(
         row=row,
@@ -109,12 +122,12 @@ def draw_block(
         needs=needs if test or variant.reports_sets else None,
         test=test,
         is_masked=is_wanted & (work.is_masked != 0),
-        must_adjust_row=variant.keeps_logits,
+        must_adjust_row=(is_processed & has_ids) | keeps_all | options.keeps_logits,
     )
-    is_masked, any_adjusted = steps.is_masked, block.any_row(steps.is_adjusted)
+    is_masked, needs_lists = steps.is_masked, block.any_row(steps.is_adjusted | has_ids)
     copies = list(map(pltpu.make_async_copy, list_refs, scratch.lists, scratch.lists_arrived))
 
-    @pl.when(any_adjusted)
+    @pl.when(needs_lists)
     def _fetch_lists() -> None:  # they arrive while the block is read
         for copy in copies:
             copy.start()
@@ -125,7 +138,7 @@ def draw_block(
         return count_drafts(scratch.lists, steps.adjustments.num_distinct_outputs, work.earlier_drafts)
 
     listed, has_maxima = _load(row, is_wanted & steps.suits_first_list, is_masked, banned_ref, scratch)
-    num_distinct = lax.cond(any_adjusted, count_outputs, lambda: 0 * block.lanes())
+    num_distinct = lax.cond(needs_lists, count_outputs, lambda: 0 * block.lanes())
     is_history_full = num_distinct > variant.history_capacity
     counted = steps.adjustments._replace(num_distinct_outputs=num_distinct)
     steps = dataclasses.replace(steps, adjustments=counted)
@@ -134,28 +147,45 @@ def draw_block(
     token_id = jnp.where(is_wanted, found.token_id, 0.0)
     token_id = jnp.where(is_history_full, -float(Status.HISTORY_FULL), token_id)
     has_token, passes = is_wanted & (token_id >= 0), filled(0)
-    asked: tuple[jax.Array, ...] = (token_id,)  # the tokens whose logprobs may be emitted
+    may_emit: tuple[jax.Array, ...] = (token_id,)
     if test:
         scratch.weight[...] = found.tested.next_weight
         if variant.is_block:
             passes = ones_where(test.passes(found.tested))
-            asked += (jnp.where(test.draft < 0, token_id, test.draft.astype(jnp.float32)),)
-    if variant.keeps_logits:
-        _write_kept(row, found.kept, has_token, kept_ref)
+            may_emit += (jnp.where(test.draft < 0, token_id, test.draft.astype(jnp.float32)),)
+    if options.keeps_logits:
+        _write_kept(row, found.kept, has_token, wide_refs["kept_logits"])
+    if capacity := variant.mask_capacity:  # before raw logprobs load the row again
+        drawn = jnp.where(has_token, token_id, -1.0)
+        mask_ref = wide_refs["sampling_mask"]
+        sampling_mask.write(mask_ref, capacity, row, found.listed, found.kept, drawn, is_greedy)
     num_logprobs, maxima_ref = jnp.where(has_token, work.num_logprobs, -1), scratch.groups.maxima
+    ids_ref = scratch.lists.logprob_token_ids
+    asked = Asked(may_emit, num_logprobs, has_token & has_ids, ids_ref, options.logprobs_are_logits)
 
-    def find_logprobs() -> RowLogprobs:
-        if is_processed:
-            scale = jnp.where(work.params.scale > 0, work.params.scale, 1.0)
-            return logprobs.find(row, maxima_ref, found.listed, found.kept, scale, asked, num_logprobs)
+    def processed() -> RowLogprobs:
+        kept, scale = found.kept, jnp.where(is_greedy, 1.0, work.params.scale)
+
+        def uncut_where_greedy() -> KeptSet:
+            uncut = logprobs.every_token(
+                row, maxima_ref, found.listed, jnp.where(keeps_all, num_logprobs, -1)
+            )
+            return block.select(keeps_all, uncut, found.kept)
+
+        if options.greedy_logprobs_keep_all:
+            kept = block.if_any(keeps_all & has_token, uncut_where_greedy, kept)
+        return logprobs.find(row, maxima_ref, found.listed, kept, scale, asked)
+
+    def raw() -> RowLogprobs:
         pl.when(block.any_row((num_logprobs >= 0) & (is_masked | is_row_adjusted)))(row.load)
         raw_list = block.select(is_masked, Shortlist.empty(), listed)
         every_token = logprobs.every_token(row, maxima_ref, raw_list, num_logprobs)
-        return logprobs.find(row, maxima_ref, raw_list, every_token, filled(1), asked, num_logprobs)
+        return logprobs.find(row, maxima_ref, raw_list, every_token, filled(1), asked)
 
-    found_logprobs = RowLogprobs.empty(len(asked))
-    if variant.logprobs_mode:
-        found_logprobs = block.if_any(num_logprobs >= 0, find_logprobs, found_logprobs)
+    found_logprobs = RowLogprobs.empty(len(may_emit))
+    if not options.is_draft:
+        find = processed if options.logprobs_are_processed else raw
+        found_logprobs = block.if_any(num_logprobs >= 0, find, found_logprobs)
     return Results(token_id, passes, found_logprobs)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tpu_spec.core.noise import LANES
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import NO_ID, Token, filled
 from tpu_spec.pallas_kernels.kept_set import KeptSet
@@ -27,6 +28,14 @@ class RowLogprobs(NamedTuple):
         return cls((filled(-jnp.inf),) * num_tokens, (filled(0),) * num_tokens, filled(-1), filled(-jnp.inf))
 
 
+class Asked(NamedTuple):
+    token_ids: tuple[jax.Array, ...]  # f32 each: the tokens that may be emitted
+    num_logprobs: jax.Array  # i32; -1 for none
+    has_ids: jax.Array  # bool: these ids take the place of the best tokens:
+    ids_ref: Any  # i32[8, >=128]
+    as_logits: bool  # the values are logit * scale
+
+
 def every_token(row: Logits, maxima_ref: Any, listed: Shortlist, num_logprobs: jax.Array) -> KeptSet:
     """Returns the set that no filter has cut, at a temperature of 1. The row's list may be empty."""
     is_listed = listed.size().astype(jnp.int32) >= jnp.maximum(num_logprobs, 1)
@@ -45,20 +54,24 @@ def find(
     listed: Shortlist,
     kept: KeptSet,
     scale: jax.Array,
-    token_ids: tuple[jax.Array, ...],  # f32 each
-    num_logprobs: jax.Array,  # i32; -1 for none
+    asked: Asked,
 ) -> RowLogprobs:
-    """A list that holds the whole kept set may have been adjusted without its row, which is then not read."""
+    """A list that holds the whole kept set may have been adjusted without its row, but not with `has_ids`."""
+    token_ids, num_logprobs, has_ids = asked.token_ids, asked.num_logprobs, asked.has_ids
     is_wanted, is_infinite = num_logprobs >= 0, kept.best == jnp.inf
     # Among several +inf the first has all the mass, so that one must be found.
-    count = jnp.maximum(num_logprobs.astype(jnp.float32), block.ones_where(is_wanted & is_infinite))
+    num_best = jnp.where(has_ids, 0, num_logprobs).astype(jnp.float32)
+    count = jnp.maximum(num_best, block.ones_where(is_wanted & is_infinite))
     count = jnp.minimum(count, kept.size)
     is_listed, none = listed.size() >= count, Token(filled(-jnp.inf), filled(-1))
     top = _best_in_list(listed, jnp.where(is_listed, count, 0.0), none)
     top = _best_in_row(row, maxima_ref, jnp.where(is_listed, 0.0, count), top)
     first_id, log_total = block.take_lanes(top.id, 0 * block.lanes()), jnp.log(kept.mass)
+    top = block.if_any(has_ids, lambda: block.select(has_ids, _asked_tokens(row, kept, asked), top), top)
 
     def logprob(tokens: Token) -> jax.Array:
+        if asked.as_logits:
+            return tokens.logit * scale
         finite = (tokens.logit - kept.best) * scale - log_total
         return jnp.where(is_infinite, jnp.where(tokens.id == first_id, 0.0, -jnp.inf), finite)
 
@@ -71,9 +84,22 @@ def find(
         return logprob(Token(logit, token_id)), jnp.where(is_last, kept.size, rank)
 
     sampled, rank = zip(*map(logprob_and_rank, token_ids), strict=True)
-    is_given = (block.lanes() < num_logprobs) & (top.logit > -jnp.inf)
+    is_given = (block.lanes() < num_logprobs) & (has_ids | (top.logit > -jnp.inf))
     found = RowLogprobs(sampled, rank, *block.select(is_given, (top.id, logprob(top)), (none.id, none.logit)))
     return block.select(is_wanted, found, RowLogprobs.empty(len(token_ids)))
+
+
+def _asked_tokens(row: Logits, kept: KeptSet, asked: Asked) -> Token:
+    """Returns one in each lane, with a logit of -inf outside the kept set."""
+    ids = asked.ids_ref[:, :LANES]
+
+    def read(place: jax.Array, logits: jax.Array) -> jax.Array:
+        logit = row.at(block.take_lanes(ids, jnp.full(block.TILE, place)))
+        return jnp.where(block.lanes() == place, logit, logits)
+
+    count = block.most(jnp.where(asked.has_ids, asked.num_logprobs, 0))
+    tokens = Token(lax.fori_loop(0, count, read, filled(-jnp.inf)), ids.astype(jnp.float32))
+    return Token(jnp.where(kept.includes(tokens) & (ids < row.vocab_size), tokens.logit, -jnp.inf), tokens.id)
 
 
 def _best_in_list(listed: Shortlist, count: jax.Array, top: Token) -> Token:

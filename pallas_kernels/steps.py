@@ -49,7 +49,7 @@ class Steps:
     is_masked: jax.Array
     needs: Needs | None  # None where no row can need its kept set
     test: RatioTest | None
-    must_adjust_row: bool  # its adjusted logits are a result
+    must_adjust_row: jax.Array  # bool: its results need adjusted logits from outside the kept set
 
     @property
     def is_adjusted(self) -> jax.Array:
@@ -66,7 +66,7 @@ class Steps:
         plain = has_k | has_p | (has_min_p & needs_set)
         # Once a penalty has lowered some of the tail, its mass is unknown, and so is the nucleus's edge.
         adjusted = has_k | has_min_p | (params.scale == 0) | (has_p & ~needs_set)
-        adjusted &= self.adjustments.penalties_only_lower() & (not self.must_adjust_row)
+        adjusted &= self.adjustments.penalties_only_lower() & ~self.must_adjust_row
         return (self.is_adjusted & adjusted) | (~self.is_adjusted & plain)
 
     def decide(

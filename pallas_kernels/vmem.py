@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
+from tpu_spec.pallas_kernels import sampling_mask
 from tpu_spec.pallas_kernels.adjustments import Lists
 from tpu_spec.pallas_kernels.block import ROWS
 from tpu_spec.pallas_kernels.kernel import Scratch, Variant
@@ -23,14 +24,18 @@ class Plan(NamedTuple):
 
 def plan(dtypes: list[Any], lists: Lists, variant: Variant, *, is_interpreted: bool) -> Plan | None:
     """Takes the dtypes of the logits and the draft logits. Returns None if the chip has too little."""
+    if (variant.mask_capacity or 0) > sampling_mask.MAX_CAPACITY:
+        return None
     copies = [pltpu.VMEM((ROWS, variant.width), jnp.float32) for _ in dtypes]
     padded_lists = jax.eval_shape(lambda x: x.in_whole_tiles(variant.width), lists)
     scratch = copies, Scratch.shapes(padded_lists, variant, has_ratio_test=len(dtypes) > 1)
     arrays = [x for x in jax.tree.leaves(scratch) if getattr(x, "memory_space", None) == pltpu.VMEM]
     fixed_bytes = _SPARE_BYTES + sum(4 * math.prod(x.shape) for x in arrays)
-    bytes_per_token = sum(readable(dtype).itemsize for dtype in dtypes) + 4 * variant.keeps_logits
+    row_bytes = variant.width * sum(readable(x).itemsize for x in dtypes) + 4 * sum(
+        variant.wide_results.values()
+    )
     for num_buffers in (2, 1):
-        num_bytes = fixed_bytes + num_buffers * ROWS * variant.width * bytes_per_token
+        num_bytes = fixed_bytes + num_buffers * ROWS * row_bytes
         if num_bytes <= _chips_bytes(is_interpreted):
             return Plan(scratch, num_buffers, num_bytes)
     return None

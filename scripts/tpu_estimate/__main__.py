@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument(
         "--processed", type=int, nargs="+", default=[], metavar="N", help="also with N processed logprobs"
     )
+    parser.add_argument("--masks", action="store_true", help="with return_sampling_mask=True")
     parser.add_argument("--profile", action="store_true", help="show the lines that take the most bundles")
     flags = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")  # on a TPU VM too: nothing here runs on a chip
@@ -37,7 +38,7 @@ def main() -> None:
     cases = workloads.CASES | ({"top-k": workloads.top_k_case(flags.top_k)} if flags.top_k else {})
 
     mode = "processed" if flags.processed else "raw"
-    program = Program(flags.call, flags.batch, flags.vocab_size, logprobs_mode=mode)
+    program = Program(flags.call, flags.batch, flags.vocab_size, logprobs_mode=mode, gives_masks=flags.masks)
     count = program.counter(rows)
     one_read = 2 * program.num_rows * program.vocab_size / replay.HBM_BYTES_PER_MICROSECOND
     print(f"{program}: one read of the {program.num_rows} rows takes {one_read:.1f} us")

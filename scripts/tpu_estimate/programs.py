@@ -27,6 +27,7 @@ class Program:
     vocab_size: int
     dtype: str = "bfloat16"
     logprobs_mode: str = "raw"
+    gives_masks: bool = False
 
     @property
     def num_rows(self) -> int:
@@ -34,6 +35,8 @@ class Program:
 
     def __call__(self, arguments: dict[str, Any], implementation: str | None = None) -> Any:
         function = sample if self.call == "sample" else functools.partial(verify, method=self.call)
+        if self.gives_masks:  # the package that `calibrate` runs has no such keyword
+            function = functools.partial(function, return_sampling_mask=True)
         return function(**arguments, logprobs_mode=self.logprobs_mode, implementation=implementation)
 
     def counter(self, rows: np.ndarray) -> Callable[[workloads.Case], replay.Work]:  # f32[N, any]

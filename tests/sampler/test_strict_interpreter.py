@@ -12,7 +12,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from tests.sampler import harness
+from tests.sampler import hard_rows, harness
 from tpu_spec import Capacities, SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.sampler.backends import choice, pallas
 
@@ -70,6 +70,14 @@ def test_verify(method):
     arguments = logits, drafter.argmax(axis=2), random_metadata(rng, 9), np.arange(9)
     result = assert_equals_the_reference(verify, *arguments, draft_logits=drafter, method=method)
     assert {1, 3} <= set(result.num_sampled.tolist())
+
+
+@pytest.mark.exhaustive
+def test_masks_and_asked_ids():
+    function, call = hard_rows.random_call(1, "coupled", 9, VOCAB, has_ids=True)
+    options = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
+    result = assert_equals_the_reference(function, **call, **options)
+    assert (result.sampling_mask[..., 1] >= 0).any()
 
 
 @pytest.mark.exhaustive

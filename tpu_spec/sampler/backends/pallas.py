@@ -28,11 +28,10 @@ from tpu_spec.sampler.backends.xla.rejection_sampling import is_before_last_to_p
 def _draw_rows(batch: Batch, options: Options, *, interpret: bool) -> Drawn:
     lists = lists_of(batch)
     variant = Variant(
-        vocab_size=options.vocab_size,
+        options=options,
         history_capacity=lists.output_ids.shape[1],
-        logprobs_mode=None if options.is_draft else options.logprobs_mode,
+        mask_capacity=batch.mask_capacity,
         is_block=batch.draft_logits is not None and options.method == "block",
-        keeps_logits=options.keeps_logits,
     )
     dtypes = [array.dtype for array in (batch.logits, batch.draft_logits) if array is not None]
     if vmem.plan(dtypes, lists, variant, is_interpreted=interpret) is None:
@@ -59,12 +58,13 @@ def _launch(piece: Piece, variant: Variant, interpret: bool) -> Drawn:
     is_earlier = (jnp.arange(num_drafts) < rows.offset[:, None]) & (settings.has_penalties != 0)[:, None]
     lists = lists_of(batch)
     if batch.is_ragged or num_positions <= num_drafts:
-        lists = _lists_of_rows(lists, batch, jnp.any(adjustments.are_on()))
+        needs_lists = adjustments.are_on() | (settings.has_logprob_token_ids != 0)
+        lists = _lists_of_rows(lists, batch, needs_lists.any())
     bans = masks.Masks(batch.meta, batch.grammar_bitmask, batch, num_positions)
-    num_words = variant.width // 32
-    draft = jnp.where(rows.draft < variant.vocab_size, rows.draft, -1)
+    num_words, vocab_size = variant.width // 32, variant.options.vocab_size
+    draft = jnp.where(rows.draft < vocab_size, rows.draft, -1)
 
-    def run_kernel(has_soft_bans: jax.Array) -> tuple[Results, jax.Array | None]:
+    def run_kernel(has_soft_bans: jax.Array) -> tuple[Results, dict[str, jax.Array]]:
         is_masked = bans.has_hard_bans | has_soft_bans
         banned = lax.cond(
             is_masked.any(),
@@ -76,6 +76,7 @@ def _launch(piece: Piece, variant: Variant, interpret: bool) -> Drawn:
             is_wanted=(rows.is_wanted & ~is_fallback).astype(jnp.int32),
             is_masked=is_masked.astype(jnp.int32),
             num_logprobs=settings.num_logprobs,
+            has_logprob_token_ids=settings.has_logprob_token_ids,
             adjustments=adjustments,
             earlier_drafts=tuple(jnp.where(is_earlier, drafts, -1).T),
             draft=None if piece.draft_logits is None else draft,
@@ -83,7 +84,7 @@ def _launch(piece: Piece, variant: Variant, interpret: bool) -> Drawn:
         arrays = piece.logits, work, lists, banned, piece.draft_logits, piece.first_request
         return draw(*arrays, variant=variant, interpret=interpret)
 
-    results, kept_logits = _until_a_token_is_left(run_kernel, bans.has_soft_bans)
+    results, wide = _until_a_token_is_left(run_kernel, bans.has_soft_bans)
     token_ids, logprobs = results.token_ids, results.logprobs
     sampled, rank = logprobs.sampled[0], logprobs.rank[0]
     if variant.is_block:
@@ -95,7 +96,13 @@ def _launch(piece: Piece, variant: Variant, interpret: bool) -> Drawn:
     to_capacity = ((0, 0, 0), (0, batch.meta.capacities.max_logprobs - LANES, 0))  # cuts or pads
     top_ids = lax.pad(logprobs.top_token_ids, jnp.int32(-1), to_capacity)
     top = lax.pad(logprobs.top_logprobs, jnp.float32(-jnp.inf), to_capacity)
-    return Drawn(token_ids, Logprobs(sampled, rank, top_ids, top), is_fallback.astype(jnp.int32), kept_logits)
+    return Drawn(
+        token_ids,
+        Logprobs(sampled, rank, top_ids, top),
+        is_fallback.astype(jnp.int32),
+        jax.tree.map(lambda x: x[:, :vocab_size], wide.get("kept_logits")),
+        jax.tree.map(lambda x: x[:, : variant.mask_capacity].astype(jnp.int32), wide.get("sampling_mask")),
+    )
 
 
 def _until_a_token_is_left(run_kernel: Any, has_soft_bans: jax.Array) -> Any:  # bool[R]
