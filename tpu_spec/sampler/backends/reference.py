@@ -218,7 +218,7 @@ def logprobs_of(
 def _run(call: Call, options: Options) -> Answer:
     """`run_on_host`, from inside a JAX program."""
     kept = jax.ShapeDtypeStruct((call.num_requests, options.vocab_size), np.float32)
-    shapes = _as_called(_empty_output(call), options), kept if options.keeps_logits else None
+    shapes = _as_called(_empty_output(call, options), options), kept if options.keeps_logits else None
     output, kept_logits = jax.pure_callback(functools.partial(run_on_host, options=options), shapes, call)
     return Answer(output, np.zeros(call.num_requests, np.int32), kept_logits)
 
@@ -236,7 +236,7 @@ BACKEND = Backend(
 def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
     """Returns the call's output, and for `keeps_logits` the logits that were drawn from."""
     call, slots = jax.tree.map(np.asarray, call), call.num_drafts + 1
-    output = _empty_output(call)
+    output = _empty_output(call, options)
     starts = slots * np.arange(call.num_requests + 1) if call.cu_num_logits is None else call.cu_num_logits
     kept = np.full((call.num_requests, options.vocab_size * options.keeps_logits), -np.inf, np.float32)
     for index in range(call.num_requests):
@@ -255,6 +255,11 @@ def run_on_host(call: Call, options: Options) -> tuple[Any, np.ndarray | None]:
             if token < 0:
                 output.status[index] = -token
                 break
+            if capacity := call.mask_capacity(options):
+                if len(kept_ids := np.sort(targets[slot].kept)) > capacity:
+                    output.status[index] = Status.SAMPLING_MASK_FULL
+                    break
+                output.sampling_mask[index, slot, : len(kept_ids)] = kept_ids
             output.token_ids[index, slot] = token
             output.num_sampled[index] += 1
             if request.settings.num_logprobs >= 0:
@@ -346,19 +351,22 @@ def _uniform(key: Key) -> float:
     return min((float(bits[0]) + 0.5) / 2**32, noise.LARGEST_UNIFORM)
 
 
-def _empty_output(call: Call) -> Any:
+def _empty_output(call: Call, options: Options) -> Any:
     slots = (call.num_requests, call.num_drafts + 1)
     top = (*slots, call.meta.capacities.max_logprobs)
     logprobs: Any = (np.full(slots, -np.inf, np.float32), np.zeros(slots, np.int32))
     logprobs += (np.full(top, -1, np.int32), np.full(top, -np.inf, np.float32))
     token_ids: Any = np.full(slots, -1, np.int32)
-    counts = np.zeros((3, call.num_requests), np.int32)
-    return VerifyOutput(token_ids, Logprobs(*logprobs), *counts)
+    counts: Any = np.zeros((3, call.num_requests), np.int32)
+    capacity = call.mask_capacity(options)
+    mask: Any = np.full((*slots, capacity), -1, np.int32) if capacity else None
+    return VerifyOutput(token_ids, Logprobs(*logprobs), *(*counts, mask))
 
 
 def _as_called(output: VerifyOutput, options: Options) -> SampleOutput | VerifyOutput:
     if options.method is not None:
         return output
-    return SampleOutput(
-        output.token_ids[:, 0], output.status, jax.tree.map(lambda x: x[:, 0], output.logprobs)
+    token_ids, logprobs, mask = jax.tree.map(
+        lambda x: x[:, 0], (output.token_ids, output.logprobs, output.sampling_mask)
     )
+    return SampleOutput(token_ids, output.status, logprobs, mask)
