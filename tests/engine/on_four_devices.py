@@ -77,6 +77,23 @@ def test_a_head_follows_a_target_whose_mesh_has_explicit_axes(tmp_path, target):
     assert_same_weights(engine, expected)
 
 
+def test_a_part_of_the_weights_reaches_each_chip_of_an_engine_that_slept(tmp_path):
+    config = tiny.CONFIG | {"num_attention_heads": 6, "attention_bias": True, **ODD}
+    old = tiny.model_tensors(config, 0)
+    part = {name: -x for name, x in old.items() if re.search("q_proj|v_proj|up_proj|down_proj", name)}
+    engine, expected = (
+        Engine.from_pretrained(tiny.save(tmp_path / name, config, tensors), tensor_parallel_size=4)
+        for name, tensors in {"old": old, "new": old | part}.items()
+    )
+    with record_compiles() as compiles:
+        engine.sleep(weights="offload")
+        engine.update_weights(part.items(), partial=True)
+        engine.wake_up()
+    assert compiles == []
+    assert_same_weights(engine, expected)
+    assert [x.sharding for x in engine._runner.weights] == [x.sharding for x in expected._runner.weights]
+
+
 def test_no_chip_holds_and_no_read_fetches_a_whole_matrix(target, head, monkeypatch):
     shares, read = {}, Tensors.read
 

@@ -263,7 +263,8 @@ def test_every_engine_flag_reaches_the_engines_that_bench_compares(target, head,
         given | {"draft": "suffix"},
         given | {"draft": ["suffix", str(head)]},
     ]
-    assert {field.name for field in dataclasses.fields(EngineConfig)} - given.keys() == {"max_queue_len"}
+    without_flags = {"max_queue_len", "return_sampling_mask", "thinking_tags"}
+    assert {field.name for field in dataclasses.fields(EngineConfig)} - given.keys() == without_flags
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import tracemalloc
+import weakref
 
 import jax
 import numpy as np
@@ -254,3 +255,51 @@ def test_weights_that_do_not_fit_are_refused_by_name_and_change_nothing(engine, 
         with pytest.raises(ValueError, match=named):
             engine.update_weights(weights, draft=draft)
     assert (engine.generate([PROMPT[:50]], PARAMS), engine.stats().num_cached_tokens) == (expected, 48)
+
+
+@pytest.mark.parametrize("weights", ["keep", "offload"])
+def test_a_request_sleeps_with_its_engine_and_goes_on_without_a_compile(engine, weights):
+    (expected,) = engine.generate([PROMPT[:50]], PARAMS)
+    engine.add_request(0, PROMPT[:50], PARAMS)
+    engine.step(), engine.step()
+    cache = weakref.ref(jax.tree.leaves(engine._runner._state.target_cache)[0])
+    with record_compiles() as compiles:
+        engine.sleep(weights=weights)
+        assert cache() is None
+        with pytest.raises(RuntimeError, match="asleep"):
+            engine.step()
+        engine.wake_up()
+        assert (finish(engine).token_ids, compiles) == (expected.token_ids, [])
+    engine.sleep(weights=weights)
+    with pytest.raises(RuntimeError, match="asleep"):
+        engine.generate([[5]], PARAMS)
+    assert not engine.has_unfinished_requests()
+
+
+def test_each_token_says_which_update_it_was_drawn_under(engine, target, head):
+    engine.add_request(0, PROMPT[:50], PARAMS)
+    streamed, expected = [], []
+    for version in range(24):
+        for update in engine.step():
+            streamed += update.weights_versions
+            expected += [version] * len(update.token_ids)
+        if not engine.has_unfinished_requests():
+            break
+        engine.update_weights(target)
+    assert streamed == expected == update.output.weights_versions
+    engine.update_weights(draft=head)
+    assert engine.weights_version == version > 2
+
+
+def test_outputs_carry_their_seed_their_total_logprob_and_their_stop_token(engine):
+    params = SamplingParams(n=2, max_tokens=8, logprobs=0, ignore_eos=True)
+    for sample in engine.generate([[5]], params)[0].outputs:
+        (again,) = engine.generate([[5]], dataclasses.replace(params, n=1, seed=sample.seed))
+        assert (again.token_ids, sample.stop_reason) == (sample.token_ids, None)
+        assert sample.cumulative_logprob == pytest.approx(sum(entry.logprob for entry in sample.logprobs))
+    ended = [SamplingParams(allowed_token_ids=[x], stop_token_ids=[7]) for x in (7, tiny.EOS)]
+    outputs = engine.generate([[5]] * 2, ended)
+    assert [(x.finish_reason, x.stop_reason, x.cumulative_logprob) for x in outputs] == [
+        ("stop", 7, None),
+        ("stop", None, None),
+    ]

@@ -14,7 +14,6 @@ import safetensors
 
 from tpu_spec.models.settings import Settings
 from tpu_spec.models.torch_file import TorchFile
-from tpu_spec.torch.devices import is_tensor
 
 Name = str | os.PathLike[str]  # on the Hugging Face Hub, or of a folder
 
@@ -168,16 +167,14 @@ class Tensors:
 
 
 class TensorsInMemory(Tensors):
-    """Arrays or torch tensors under a checkpoint's names."""
+    """Arrays under a checkpoint's names."""
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self._source, self._files = "The dictionary of weights", dict(arrays)
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._source, self._files = "weights", dict(arrays)
         self.unread = set(self._files)
 
     def _stored(self, name: str) -> np.ndarray:
-        """Copies a tensor only when it is read, so that the host never holds a whole model."""
-        array = self._files[name]
-        return np.asarray(array.detach().cpu().float() if is_tensor(array) else array)
+        return self._files[name]
 
 
 class TensorNames(Tensors):

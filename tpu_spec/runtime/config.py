@@ -3,14 +3,15 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 
 from tpu_spec.core.call import METHODS
 from tpu_spec.metadata.buckets import padding_buckets
-from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import parse_integer
+from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, Capacities
+from tpu_spec.metadata.params import parse_integer, parse_list, parse_token_ids
 from tpu_spec.models.tpu_attention import block_tables_fit
 from tpu_spec.sampler import arguments
 from tpu_spec.sampler.backends import choice
@@ -46,6 +47,8 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     max_queue_len: int = 4096
     logprobs_mode: str = "raw"
+    return_sampling_mask: bool = False
+    thinking_tags: Sequence[str | Sequence[int]] | None = None  # the start and the end; empty for none
     implementation: str | None = None
     capacities: Capacities | None = None
     cache_dir: str | os.PathLike[str] | None = None
@@ -60,10 +63,9 @@ class EngineConfig:
             object.__setattr__(self, "num_speculative_tokens", parse_integer("num_speculative_tokens", k))
         elif k != "auto":
             raise ValueError(f"num_speculative_tokens must be an integer or 'auto', not {k!r}.")
-        if not isinstance(self.enable_prefix_caching, bool):
-            raise ValueError(
-                f"enable_prefix_caching must be True or False, not {self.enable_prefix_caching!r}."
-            )
+        for name in ("enable_prefix_caching", "return_sampling_mask"):
+            check_flag(name, getattr(self, name))
+        object.__setattr__(self, "thinking_tags", _parse_tags(self.thinking_tags))
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
         if not isinstance(self.capacities, Capacities | None):
@@ -149,3 +151,22 @@ class EngineConfig:
     def request_capacities(self) -> Capacities:
         """By default no output can overflow its history."""
         return self.capacities or Capacities(max_distinct_output_tokens=self.max_model_len)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+def _parse_tags(value: Any) -> tuple[str | tuple[int, ...], ...] | None:
+    if value is None:
+        return None
+    tags = tuple(
+        tag if isinstance(tag, str) else tuple(parse_token_ids("thinking_tags", tag, MAX_VOCAB_SIZE).tolist())
+        for tag in parse_list("thinking_tags", value)
+    )
+    if len(tags) not in (0, 2) or not all(tags):
+        raise ValueError(
+            f"thinking_tags must be a start and an end, as texts or lists of ids, not {value!r}."
+        )
+    return tags

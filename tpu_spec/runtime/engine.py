@@ -6,14 +6,15 @@ import random
 import secrets
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from tpu_spec.compilation import compile_cache
 from tpu_spec.compilation.precompile import CompiledProgram, compile_each
-from tpu_spec.metadata.params import SamplingParams, parse_integer
+from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
+from tpu_spec.metadata.thinking import ThinkingTags
 from tpu_spec.models.caller_mesh import with_auto_axes
 from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.dense_check import checked
@@ -21,7 +22,7 @@ from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
 from tpu_spec.proposers import Proposer
 from tpu_spec.proposers.loading import Draft
-from tpu_spec.runtime.config import EngineConfig
+from tpu_spec.runtime.config import EngineConfig, check_flag
 from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.grammar import Grammar
@@ -34,6 +35,7 @@ from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.weight_updates import Checkpoints, WeightUpdates
+from tpu_spec.sampler.arguments import check_choice
 from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.tokenizer import Tokenizer
 
@@ -45,6 +47,8 @@ class Engine:
         tokenizer: the model's, if it has one.
         eos_token_ids: the tokens that end a request without `ignore_eos`.
         default_sampling_params: for a request that comes with no `params`.
+        thinking_tags: the ids that open and close a thinking block, if they are known.
+        is_sleeping: between `sleep` and `wake_up`.
     """
 
     def __init__(
@@ -75,14 +79,15 @@ class Engine:
             warnings.warn(
                 f"num_speculative_tokens={k}, but the drafter gives at most {most_drafts}.", stacklevel=2
             )
-        if seed is not None:
-            seed = parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64
-        seeds = random.Random(_entropy(model) if seed is None else seed)
         self._scopes = Scopes(_entropy(model))
-        self._intake = Intake(self._runner.step, tokenizer, self.eos_token_ids, seeds, self._scopes)
+        self.thinking_tags = _find_thinking_tags(config.thinking_tags, tokenizer, model.vocab_size)
+        new_seed = self._scopes.new_seed if seed is None else _repeatable_seeds(seed)
+        self._intake = Intake(
+            self._runner.step, tokenizer, self.eos_token_ids, new_seed, self._scopes, self.thinking_tags
+        )
         self._updates = WeightUpdates(self._runner.programs, given_params, proposer)
         self._scheduler = Scheduler(self._runner)
-        self._is_streaming = False
+        self._is_streaming = self.is_sleeping = False
         # One guards who may join the queue, and the other the device. Neither waits for the other.
         self._queue_lock, self._step_lock = threading.Lock(), threading.Lock()
 
@@ -128,7 +133,8 @@ class Engine:
             target, proposer=proposer, tokenizer=tokenizer, eos_token_ids=eos_token_ids, seed=seed, **options
         )
         engine.default_sampling_params = defaults
-        engine._updates.checkpoints = Checkpoints(model, draft, draft_config, dtype, mesh)
+        engine._updates.checkpoints = checkpoints = Checkpoints(model, draft, draft_config, dtype, mesh)
+        engine._updates.owns_drafter = not isinstance(checkpoints.drafter, Proposer)
         return engine
 
     @property
@@ -143,15 +149,21 @@ class Engine:
     def max_num_seqs(self) -> int:
         return self._config.max_num_seqs
 
+    @property
+    def weights_version(self) -> int:
+        """How many calls of `update_weights` have changed the target."""
+        return self._scheduler.weights_version
+
     def precompile(self, *, progress: bool = False) -> list[CompiledProgram]:
         """Compiles every program, so that no request ever waits for the compiler, and says what each took."""
         with compile_cache.using(self._config.cache_dir):
             programs = compile_each(self._runner.programs.names, self._runner.compile, progress=progress)
         with self._step_lock:
-            self._scheduler.time_steps()
+            if not self.is_sleeping:  # or the first request does it
+                self._scheduler.time_steps()
         return programs
 
-    def update_weights(self, weights: Any = None, *, draft: Any = None) -> None:
+    def update_weights(self, weights: Any = None, *, draft: Any = None, partial: bool = False) -> None:
         """Replaces the target's weights, the drafter's, or both. Nothing is compiled, and no cache survives.
 
         Unfinished requests keep their tokens, and go on under the new weights, which also score their
@@ -160,15 +172,46 @@ class Engine:
         Args:
             weights: a pytree like `Model.params`. After `from_pretrained`, also a folder, a hub name, or a
                 dictionary of arrays or tensors under the checkpoint's names, such as a `state_dict()`.
+                Or a stream of (name, tensor) pairs, which is read one pair at a time.
             draft: a pytree like `Proposer.params`, or after `from_pretrained` a folder or a hub name.
+            partial: whether `weights` may leave arrays out, which then stay as they are.
 
         Raises:
             ValueError: naming the array or the setting that does not fit. The engine is then as it was.
         """
+        check_flag("partial", partial)
         with self._step_lock, usual_numerics():
-            updated = self._updates.prepare(self._runner.weights, weights, draft)
+            updated = self._updates.prepare(self._runner.weights, weights, draft, partial)
             self._scheduler.clear(scores_anew=True)
             self._runner.weights, self._updates.following = updated
+            self._scheduler.weights_version += weights is not None
+
+    def sleep(self, *, weights: str = "keep") -> None:
+        """Frees the KV caches, so that a trainer can use the chips. Unfinished requests wait for `wake_up`.
+
+        Args:
+            weights: "keep" leaves them on the devices, and "offload" moves them to the host. "discard" drops
+                the target's, which `update_weights` must then give again.
+        """
+        check_choice("weights", weights, ("keep", "offload", "discard"))
+        with self._step_lock:
+            self._runner.wait()
+            self._scheduler.clear()
+            self.is_sleeping = True
+            if weights != "keep":
+                parked = self._updates.parked(self._runner.weights, discards_target=weights == "discard")
+                self._runner.weights = parked
+                self._updates.free_drafter()
+
+    def wake_up(self) -> None:
+        """Brings the weights back, and compiles nothing. The next step allocates the KV caches.
+
+        Raises:
+            ValueError: naming an array that was discarded and has not been given since. The engine sleeps on.
+        """
+        with self._step_lock, usual_numerics():
+            self._runner.weights = self._updates.restored(self._runner.weights)
+            self.is_sleeping = False
 
     def reset_prefix_cache(self) -> None:
         """Forgets what earlier requests have left: their KV blocks, and the outputs that "suffix" keeps."""
@@ -264,6 +307,8 @@ class Engine:
 
     def _step(self) -> list[StreamUpdate]:
         with self._step_lock:
+            if self.is_sleeping:
+                raise RuntimeError("This engine is asleep. Call wake_up first.")
             return self._scheduler.step()
 
     def _check_may_join(self, request_id: Hashable) -> None:
@@ -295,9 +340,31 @@ class Engine:
             for request_id in list(self._scheduler.requests):
                 self._scheduler.abort(request_id)
             try:
-                self._step()
+                with self._step_lock:  # ending requests takes no device, so it may be asleep
+                    self._scheduler.step()
             finally:
                 self._is_streaming = False
+
+
+def _find_thinking_tags(given: Any, tokenizer: Tokenizer | None, vocab_size: int) -> ThinkingTags | None:
+    """By default they are <think> and </think>, for a model that has a token for each."""
+    if given is None:
+        ids = [tokenizer.backend.token_to_id(tag) for tag in ("<think>", "</think>")] if tokenizer else [None]
+        given = [[x] for x in ids] if all(x is not None and x < vocab_size for x in ids) else []
+
+    def ids_of(tag: Any) -> list[int]:
+        if isinstance(tag, str):
+            if tokenizer is None:
+                raise ValueError("thinking_tags as texts need a tokenizer.json, and the model has none.")
+            tag = tokenizer.encode(tag, add_special_tokens=False)
+        return parse_token_ids("thinking_tags", tag, vocab_size).tolist()
+
+    return ThinkingTags(start=ids_of(given[0]), end=ids_of(given[1])) if given else None
+
+
+def _repeatable_seeds(seed: int) -> Callable[[], int]:
+    source = random.Random(parse_integer("seed", seed, low=-(2**63), high=2**64 - 1) % 2**64)
+    return functools.partial(source.getrandbits, 64)
 
 
 def _entropy(model: Model) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tpu_spec.core.results import Logprobs, VerifyOutput
@@ -15,6 +16,8 @@ from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.prompt_logprobs import score_tokens
 from tpu_spec.serving.step import Step, TargetPass
 from tpu_spec.serving.table import Table, put_rows, where_rows
+
+_MASK_PIECE_ENDS = (16, 64, 256, 1024)
 
 
 class Weights(NamedTuple):
@@ -49,6 +52,28 @@ class Report(NamedTuple):
     next_drafts: jax.Array  # i32[B, K]
     num_fallbacks: jax.Array  # i32[]: the rows that took the sampler's slow path
     prompt_logprobs: Logprobs | None = None  # [B, Q], of the token after each one of a prefill's chunk
+    # The columns of the steps' `sampling_mask`. A mask is mostly padding, which the host need not copy.
+    mask_pieces: tuple[jax.Array, ...] = ()
+
+    def with_mask_in_pieces(self) -> Self:
+        if (mask := self.steps.sampling_mask) is None:
+            return self
+        pieces = jnp.split(mask, [end for end in _MASK_PIECE_ENDS if end < mask.shape[-1]], axis=-1)
+        return self._replace(
+            steps=dataclasses.replace(self.steps, sampling_mask=None), mask_pieces=(*pieces,)
+        )
+
+    def on_host(self) -> Self:
+        """Copies the report, and of the masks only as many pieces as the largest kept set needs."""
+        if not self.mask_pieces:
+            return jax.device_get(self)
+        report = jax.device_get(self._replace(mask_pieces=self.mask_pieces[:1]))
+        pieces = [*report.mask_pieces]
+        for piece in self.mask_pieces[1:]:
+            if (pieces[-1][..., -1] >= 0).any():
+                pieces.append(jax.device_get(piece))
+        steps = dataclasses.replace(report.steps, sampling_mask=np.concatenate(pieces, axis=-1))
+        return report._replace(steps=steps, mask_pieces=())
 
 
 # The number of steps done, the state, the steps' results, and their fallback rows.
@@ -91,6 +116,7 @@ class FusedStep:
             block_size=self.config.block_size,
             method=self.config.method if self.num_drafts else "coupled",
             logprobs_mode=self.config.logprobs_mode,
+            return_sampling_mask=self.config.return_sampling_mask,
             implementation=self.config.implementation,
             mesh=self.target.mesh,
         )
@@ -122,8 +148,9 @@ class FusedStep:
             rows, result, num_fallbacks = self._decode_rows(weights, rows, block_tables, grammar_bitmask)
             return index + 1, rows, put_rows(results, index, result), total + num_fallbacks
 
-        max_logprobs = self.config.request_capacities.max_logprobs
-        nothing = VerifyOutput.empty((self.config.num_steps, len(block_tables)), k, max_logprobs)
+        capacities, shape = self.config.request_capacities, (self.config.num_steps, len(block_tables))
+        mask_capacity = capacities.max_sampling_mask if self.config.return_sampling_mask else None
+        nothing = VerifyOutput.empty(shape, k, capacities.max_logprobs, mask_capacity)
         _, rows, results, total = lax.while_loop(goes_on, step, (jnp.int32(0), rows, nothing, jnp.int32(0)))
         rows = rows._replace(table=rows.table.with_num_drafts(self.num_drafts))
         return rows, Report(results, rows.table.drafts.token_ids, total)

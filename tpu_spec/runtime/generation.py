@@ -22,6 +22,7 @@ _ERRORS = {
     Status.NAN_LOGITS: "The model's logits held a NaN.",
     Status.NO_TOKEN_LEFT: "The grammar, allowed_token_ids, bad_words_token_ids and logit_bias left no token.",
     Status.HISTORY_FULL: "The output outgrew Capacities.max_distinct_output_tokens.",
+    Status.SAMPLING_MASK_FULL: "A token's kept set outgrew Capacities.max_sampling_mask.",
 }
 
 
@@ -55,6 +56,8 @@ class Generation:
         grammar: RequestGrammar | None,
         extra_inputs: Mapping[str, np.ndarray],
         index: int = 0,
+        seed: int | None = None,  # this sample's own, for its output
+        keeps_masks: bool = False,
         prefix_keys: PrefixKeys | None = None,  # None: it shares no KV blocks
         proposer_scope: bytes | None = None,  # see `TargetStep.scopes`
     ) -> None:
@@ -63,10 +66,13 @@ class Generation:
         self.proposer_scope, self._pack = proposer_scope, pack
         self._packed = None if index else pack(())  # once now, since packing is what checks the capacities
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
-        self._new_text = new_text
+        self._eos_token_ids = () if params.ignore_eos else eos_token_ids
+        self._new_text, self._seed, self._keeps_masks = new_text, seed, keeps_masks
         self.token_ids: list[int] = []
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None  # unless this sample scores the prompt
         self._logprobs: list[TokenLogprobs] = []
+        self._masks: list[list[int]] = []
+        self._weights_versions: list[int] = []
         self._num_seen_by_grammar = 0
         self.published = Progress(0, 0, (0,) * num_drafts, (0,) * num_drafts)
         self.roll_back()
@@ -75,7 +81,8 @@ class Generation:
         num_tokens, self._num_target_steps, drafted, accepted, *ending = self.published
         self._drafted, self._accepted = np.array([drafted, accepted], int)
         self._finish_reason, self._error = ending
-        del self.token_ids[num_tokens:], self._logprobs[num_tokens:]
+        for per_token in (self.token_ids, self._logprobs, self._masks, self._weights_versions):
+            del per_token[num_tokens:]
         if self._num_seen_by_grammar > num_tokens:
             self.fail("The step was interrupted, and the grammar cannot go back.")
         self._text = self._new_text() if self._new_text else None
@@ -134,7 +141,7 @@ class Generation:
             wanted = range(first, min(positions.stop, len(self.prompt) - 1))
             self.prompt_logprobs += [_entry(logprobs, place - positions.start) for place in wanted]
 
-    def record(self, steps: VerifyOutput, stats: EngineStats | None = None) -> None:
+    def record(self, steps: VerifyOutput, stats: EngineStats | None = None, weights_version: int = 0) -> None:
         """Takes this sample's part of a report: NumPy arrays with a leading axis of steps."""
         for step in np.flatnonzero(steps.num_sampled | steps.status).tolist():
             if self.is_finished:  # by a stop string, which the device cannot see
@@ -142,7 +149,7 @@ class Generation:
             num_sampled, num_before = int(steps.num_sampled[step]), len(self.token_ids)
             for place in range(num_sampled):
                 if not self.is_finished:
-                    self._add_token(int(steps.token_ids[step, place]), steps.logprobs, (step, place))
+                    self._add_token(steps, (step, place), weights_version)
             num_drafted = num_sampled + int(steps.num_rejected[step]) - 1
             num_accepted = max(num_sampled - 1, 0)
             self._num_target_steps += num_sampled > 0
@@ -153,10 +160,14 @@ class Generation:
             if steps.status[step] and not self.is_finished:
                 self._end_on(Status(int(steps.status[step])))
 
-    def _add_token(self, token_id: int, logprobs: Logprobs, at: tuple[int, int]) -> None:
-        self.token_ids.append(token_id)
+    def _add_token(self, steps: VerifyOutput, at: tuple[int, int], weights_version: int) -> None:
+        self.token_ids.append(token_id := int(steps.token_ids[at]))
+        self._weights_versions.append(weights_version)
         if self.params.logprobs is not None:
-            self._logprobs.append(_entry(logprobs, at))
+            self._logprobs.append(_entry(steps.logprobs, at))
+        if steps.sampling_mask is not None:
+            kept = steps.sampling_mask[at]
+            self._masks.append(kept[kept >= 0].tolist())
         if self._stops_at(token_id, len(self.token_ids)):
             self._finish_reason = "stop"
         elif len(self.token_ids) == self.params.max_tokens:
@@ -167,6 +178,11 @@ class Generation:
         if token_id in self._stop_token_ids:
             return True
         return self._text is not None and self._text.add(token_id, may_stop=count > self.params.min_tokens)
+
+    def _stop_reason(self) -> int | str | None:
+        """As in vLLM, the model's own end token is no reason."""
+        last = self.token_ids[-1] if self.token_ids and self._finish_reason == "stop" else None
+        return last if last in self._stop_token_ids and last not in self._eos_token_ids else None
 
     def _end_on(self, status: Status) -> None:
         self.fail(_ERRORS[status])
@@ -180,13 +196,21 @@ class Generation:
             index=self.index,
             token_ids=self.token_ids[new],
             text=self._text.release(is_final=self.is_finished) if self._text else "",
-            logprobs=None if self.params.logprobs is None else self._logprobs[new],
             output=None,
+            **self._per_token(new),
         )
+
+    def _per_token(self, tokens: slice) -> dict[str, Any]:
+        return {
+            "logprobs": None if self.params.logprobs is None else self._logprobs[tokens],
+            "sampling_mask": self._masks[tokens] if self._keeps_masks else None,
+            "weights_versions": self._weights_versions[tokens],
+        }
 
     def completion(self, prompt_token_ids: Sequence[int] = ()) -> Completion:
         """Samples that are given one list of the prompt's ids share its integers."""
         assert self._finish_reason is not None
+        total = sum((entry.logprob for entry in self._logprobs), 0.0)
         return Completion(
             prompt_token_ids=list(prompt_token_ids) or self.prompt.tolist(),
             token_ids=self.token_ids,
@@ -196,7 +220,10 @@ class Generation:
             num_target_steps=self._num_target_steps,
             drafted_by_position=self._drafted.tolist(),
             accepted_by_position=self._accepted.tolist(),
-            logprobs=None if self.params.logprobs is None else self._logprobs,
+            cumulative_logprob=None if self.params.logprobs is None else total,
+            stop_reason=self._stop_reason(),
+            seed=self._seed,
+            **self._per_token(slice(None)),
         )
 
     def fill_bitmasks(self, drafts: list[int], bitmasks: np.ndarray) -> None:  # i32[K + 1, V / 32]

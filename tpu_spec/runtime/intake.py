@@ -4,14 +4,14 @@ import copy
 import dataclasses
 import functools
 import hashlib
-import random
-from collections.abc import Hashable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
 
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.metadata.params import SamplingParams, parse_token_ids
+from tpu_spec.metadata.thinking import ThinkingTags
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.generation import Generation
@@ -39,8 +39,9 @@ class Intake:
     step: FusedStep
     tokenizer: Tokenizer | None
     eos_token_ids: tuple[int, ...]
-    seeds: random.Random  # for unseeded requests; in the same state on every host
+    new_seed: Callable[[], int]  # for unseeded requests; the same on every host
     scopes: Scopes
+    thinking_tags: ThinkingTags | None
 
     def accept(
         self,
@@ -61,6 +62,8 @@ class Intake:
             raise ValueError(
                 f"prompt_logprobs={params.prompt_logprobs}, but Capacities.max_logprobs is {limit}."
             )
+        if self.step.config.return_sampling_mask:
+            self._check_mask_fits(params)
         if not isinstance(extra_inputs, Mapping | None):
             raise ValueError(
                 f"extra_inputs must map names to arrays, not be a {type(extra_inputs).__name__}."
@@ -70,7 +73,8 @@ class Intake:
             name: self._extra_input(name, x, len(token_ids)) for name, x in (extra_inputs or {}).items()
         }
         room, prompt_ids = self.step.config.max_model_len - len(token_ids), token_ids.tolist()
-        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = self.new_seed() if params.seed is None else params.seed
+        has_seed = params.seed is not None or params.temperature > 0
         stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
         guides = self._grammars(grammar, params.n, stop_token_ids)
         stops = () if guides[0] and not guides[0].allows_stop_strings else params.stop or ()
@@ -87,6 +91,8 @@ class Intake:
                 token_ids,
                 params,
                 index=index,
+                seed=seed_of_sample(seed, index) if has_seed else None,
+                keeps_masks=self.step.config.return_sampling_mask,
                 pack=functools.partial(self._pack, params, token_ids, seed_of_sample(seed, index)),
                 eos_token_ids=self.eos_token_ids,
                 num_drafts=self.step.num_drafts,
@@ -101,6 +107,14 @@ class Intake:
         request = HostRequest(samples)
         request.score_prompt_anew()
         return request
+
+    def _check_mask_fits(self, params: SamplingParams) -> None:
+        limit = self.step.config.request_capacities.max_sampling_mask
+        if params.temperature > 0 and not 0 < params.top_k <= limit:
+            raise ValueError(
+                f"Under return_sampling_mask a request needs a top_k from 1 to {limit}, which is"
+                f" Capacities.max_sampling_mask, or a temperature of 0. It has top_k={params.top_k}."
+            )
 
     def _scopes_of_sharing(
         self, scope: bytes | None, n: int, has_extra_inputs: bool
@@ -154,7 +168,12 @@ class Intake:
         # The prefill gives the prompt's logprobs, and not the sampler.
         params = dataclasses.replace(params, seed=seed, prompt_logprobs=None)
         batch.add(
-            0, params, eos_token_ids=self.eos_token_ids, prompt_token_ids=prompt, output_token_ids=output
+            0,
+            params,
+            eos_token_ids=self.eos_token_ids,
+            prompt_token_ids=prompt,
+            output_token_ids=output,
+            thinking_tags=None if params.thinking_token_budget is None else self.thinking_tags,
         )
         return batch
 

@@ -24,6 +24,12 @@ class Completion:
     drafted_by_position: list[int]  # for each of the K draft positions, how often it held a draft
     accepted_by_position: list[int]
     logprobs: list[TokenLogprobs] | None  # one per token, if they were asked for
+    cumulative_logprob: float | None = None  # their sum
+    stop_reason: int | str | None = None  # the request's stop token or stop string, if one ended the output
+    sampling_mask: list[list[int]] | None = None  # each token's kept set, under `return_sampling_mask`
+    # These two say where an output came from. Outputs that differ only in them are equal.
+    seed: int | None = dataclasses.field(default=None, compare=False)  # with `n=1`, it repeats this sample
+    weights_versions: list[int] | None = dataclasses.field(default=None, compare=False)  # one per token
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,3 +51,5 @@ class StreamUpdate:
     output: RequestOutput | None  # in a request's last update, its whole result
     index: int = 0  # which of the `n` samples
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if they were asked for
+    sampling_mask: list[list[int]] | None = None  # likewise
+    weights_versions: list[int] | None = dataclasses.field(default=None, compare=False)  # likewise

@@ -138,7 +138,7 @@ class Programs:
 
         def on_slots(weights: list[Any], state: State, slot_ids: jax.Array, *rest: Any) -> Any:
             rows, report = run(self.unflatten(weights), state.take(slot_ids), *rest)
-            return state.put(slot_ids, rows), report
+            return state.put(slot_ids, rows), report.with_mask_in_pieces()
 
         arguments = self.weights, state, _integers(size), *inputs
         return self._program(name, on_slots, arguments, (state, replicated))

@@ -32,7 +32,7 @@ class Runner:
         self.num_late_compiles = 0  # of programs that a request had to wait for
         arrays = dict(zip(self.programs.places, jax.tree.leaves(step.weights), strict=True)).values()
         on_device = {id(x): x if mesh_sharding(x) else self._put(x) for x in arrays}
-        self.weights = [on_device[id(x)] for x in arrays]  # in the order of `Programs.weights`
+        self.weights: list[Any] = [on_device[id(x)] for x in arrays]  # in the order of `Programs.weights`
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._state: State | None = None
         self._latest_inputs: dict[Any, tuple[np.ndarray, jax.Array]] = {}
@@ -61,6 +61,9 @@ class Runner:
         state, is_decoding = self._take_state(), np.arange(self._config.max_num_seqs) < len(prompts)
         state = state._replace(table=state.table._replace(is_decoding=self._put(is_decoding)))
         self._state = jax.block_until_ready(state)
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._state)
 
     def clear(self) -> None:
         """Drops the state, with the KV caches and whatever else a proposer has kept."""

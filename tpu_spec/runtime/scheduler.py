@@ -72,10 +72,12 @@ class Scheduler:
 
     Attributes:
         requests: those that have not had their last update, by id.
+        weights_version: what outputs say of the tokens that are drawn from now on.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.requests: dict[Hashable, HostRequest] = {}
+        self.weights_version = 0
         self._runner, self._step, self._config = runner, runner.step, runner.step.config
         self._blocks = BlockAllocator(self._config)
         self._auto_k: AutoK | None = None
@@ -327,12 +329,12 @@ class Scheduler:
             rows, on_device, choice = self._unread.popleft()
             if on_device.prompt_logprobs and not any(row.scored for row in rows):
                 on_device = on_device._replace(prompt_logprobs=None)
-            report = jax.device_get(on_device)
+            report = on_device.on_host()
             self._stats.num_fallback_rows += int(report.num_fallbacks)
             if choice:
                 self._stats.num_steps_by_k[choice.k] += int(report.steps.num_sampled.any(axis=1).sum())
                 if self._auto_k:
-                    self._auto_k.observe(choice, report.steps.num_sampled)
+                    self._auto_k.observe(choice, np.asarray(report.steps.num_sampled))
             for index, row in enumerate(rows):
                 if self._running.get(row.running.slot) is row.running:  # or it has left since the dispatch
                     self._read_row(report, index, row)
@@ -347,7 +349,7 @@ class Scheduler:
         if row.max_tokens:
             steps = jax.tree.map(operator.itemgetter((slice(None), index)), report.steps)
             if not self._retries_without_the_cache(running, steps):
-                generation.record(steps, self._stats)
+                generation.record(steps, self._stats, self.weights_version)
                 self._publish(generation)
 
     def _retries_without_the_cache(self, running: _Running, steps: VerifyOutput) -> bool:

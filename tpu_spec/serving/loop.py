@@ -12,8 +12,9 @@ import numpy as np
 
 from tpu_spec.core.results import VerifyOutput
 from tpu_spec.metadata.layout import Capacities
-from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
+from tpu_spec.metadata.params import ENGINE_PARAMETERS, SamplingParams, in_use, parse_integer, parse_token_ids
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
+from tpu_spec.metadata.thinking import ThinkingTags
 from tpu_spec.models.interface import ModelOutput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer, check_aux_hidden
@@ -42,6 +43,7 @@ class SpeculativeLoop:
         prefill_chunk_size: how many tokens of each prompt one pass takes.
         eos_token_ids: the tokens that end an output.
         logprobs_mode: as for `sample`.
+        thinking_tags: for requests with a `thinking_token_budget`.
         capacities: the room for each request's lists.
         device: a torch device, for a loop on tensors.
     """
@@ -57,6 +59,7 @@ class SpeculativeLoop:
         prefill_chunk_size: int = 64,
         eos_token_ids: Sequence[int] = (),
         logprobs_mode: str = "raw",
+        thinking_tags: ThinkingTags | None = None,
         capacities: Capacities | None = None,
         device: Any = None,
     ) -> None:
@@ -67,6 +70,7 @@ class SpeculativeLoop:
         self.num_speculative_tokens = k = parse_integer("num_speculative_tokens", num_speculative_tokens)
         self.eos_token_ids = tuple(parse_token_ids("eos_token_ids", eos_token_ids, vocab_size).tolist())
         self.capacities = capacities or Capacities(max_distinct_output_tokens=max_model_len)
+        self._thinking_tags = thinking_tags
         self.proposer = proposer = proposer if k else None
         if proposer and k > (limit := proposer.max_speculative_tokens or k):
             raise ValueError(f"{num_speculative_tokens=} is more than this draft gives in a step, {limit}.")
@@ -103,9 +107,8 @@ class SpeculativeLoop:
         """Returns the request as `add` takes it in, with `max_tokens` cut to its room, or raises."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams, not {params!r}.")
-        for name in ("stop", "n", "prompt_logprobs"):
-            if getattr(params, name) not in (getattr(SamplingParams, name), ()):
-                raise ValueError(f"{name}={getattr(params, name)!r} needs an Engine.")
+        if names := in_use(params, ("stop", *ENGINE_PARAMETERS)):
+            raise ValueError(f"{names[0]}={getattr(params, names[0])!r:.80} needs an Engine.")
         token_ids = parse_token_ids("The prompt", prompt, self.vocab_size)
         if len(token_ids) == 0:
             raise ValueError("The prompt is empty.")
@@ -120,7 +123,10 @@ class SpeculativeLoop:
         prompt, params = self.checked(prompt, params)
         scope = self._scopes.of_salt(cache_salt) or bytes(4 * SCOPE_WORDS)
         table = self._state.table
-        meta = table.meta.replace_row(row, params, eos_token_ids=self.eos_token_ids, prompt_token_ids=prompt)
+        tags = None if params.thinking_token_budget is None else self._thinking_tags
+        meta = table.meta.replace_row(
+            row, params, eos_token_ids=self.eos_token_ids, prompt_token_ids=prompt, thinking_tags=tags
+        )
         self._state = self._earlier_state = self._call(
             dense.join,
             state=self._state._replace(table=table._replace(meta=meta)),

@@ -27,6 +27,10 @@ class Scopes:
     def new_private(self) -> bytes:
         return self._named(f"private {next(self._serial_numbers)}")
 
+    def new_seed(self) -> int:
+        """Outputs show their seeds, so no number of them may tell a client what another request gets."""
+        return int.from_bytes(self.new_private()[:8], "little")
+
     def _named(self, name: str) -> bytes:
         data = name.encode(errors="surrogatepass")
         return hashlib.blake2b(data, key=self._secret, digest_size=4 * SCOPE_WORDS).digest()

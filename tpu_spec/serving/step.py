@@ -36,6 +36,7 @@ class Step:
     block_size: int  # of the proposer's cache
     method: str = "coupled"
     logprobs_mode: str = "raw"
+    return_sampling_mask: bool = False
     implementation: str | None = None
     mesh: jax.sharding.Mesh | None = None  # all of whose axes split the vocabulary
 
@@ -56,6 +57,7 @@ class Step:
             grammar_bitmask=grammar_bitmask,
             logprobs_mode=self.logprobs_mode,
             implementation=self.implementation,
+            return_sampling_mask=self.return_sampling_mask,
             in_prefill=~emits,
             mesh=self.mesh,
             vocab_axis=parallel.axes_of(self.mesh),

@@ -142,6 +142,7 @@ class TorchDecoder:
             index,
             prompt,
             params,
+            seed=params.seed,
             pack=pack,
             eos_token_ids=self.eos_token_ids,
             num_drafts=loop.num_speculative_tokens,
