@@ -53,4 +53,5 @@ def record_compiles(report: Callable[[str, float], None] | None = None) -> Itera
     try:
         yield names
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        with contextlib.suppress(AssertionError):  # Tunix, for one, clears JAX's listeners when it closes
+            jax.monitoring.unregister_event_duration_listener(listen)

@@ -20,6 +20,14 @@ from tpu_spec.proposers.interface import SCOPE_WORDS
 from tpu_spec.runtime.fused_step import FusedStep, Report, State, Weights
 from tpu_spec.serving.table import Table
 
+# The whole call becomes one CUDA graph. Otherwise the host reads the condition of every loop and branch.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
 
 @contextlib.contextmanager
 def usual_numerics() -> Iterator[None]:
@@ -40,19 +48,22 @@ class Program(NamedTuple):
     @usual_numerics()
     def lower(self, sharding: Sharding | None = None) -> jax.stages.Lowered:
         """Lowers for the mesh, the device that `sharding` names, or the default one."""
-        shardings: dict[str, Any] = {}
+        options: dict[str, Any] = {}
         if self.mesh is not None:
             sharding = NamedSharding(self.mesh, PartitionSpec())
-            shardings["out_shardings"] = jax.tree.map(lambda x: mesh_sharding(x) or sharding, self.results)
+            options["out_shardings"] = jax.tree.map(lambda x: mesh_sharding(x) or sharding, self.results)
         elif sharding is not None:  # a program without arguments would otherwise be for the default device
-            shardings["out_shardings"] = sharding
+            options["out_shardings"] = sharding
+        device: Any = next(iter(sharding.device_set if sharding else jax.devices()))
+        if device.platform == "gpu":
+            options["compiler_options"] = _GPU_OPTIONS
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=mesh_sharding(x) or sharding),
             self.arguments,
         )
         donated = [index for index, argument in enumerate(arguments) if isinstance(argument, State)]
         with _on(self.mesh):
-            return jax.jit(self.function, donate_argnums=donated, **shardings).lower(*arguments)
+            return jax.jit(self.function, donate_argnums=donated, **options).lower(*arguments)
 
     def compile(self, sharding: Sharding | None = None) -> jax.stages.Compiled:
         return self.lower(sharding).compile()
