@@ -129,6 +129,19 @@ def test_your_own_model_takes_dotted_paths_or_part_of_a_pytree_and_keeps_its_arr
     assert embedding() is None
 
 
+@pytest.mark.parametrize("has_lookup", [False, True])
+def test_a_head_that_you_loaded_does_not_keep_the_targets_first_weights_alive(
+    target, newer, taker, has_lookup
+):
+    model, head, *_ = load_pretrained(target, ["suffix", taker] if has_lookup else taker, None, "float32")
+    engine, embedding = Engine(model, proposer=head), weakref.ref(model.params.embedding)
+    engine.update_weights(load_pretrained(newer, None, None, "float32").model.params)
+    engine.update_weights(draft=head.params)  # which still holds the first embedding
+    del model, head
+    gc.collect()
+    assert embedding() is None
+
+
 def test_a_bad_stream_is_refused_by_name_and_changes_nothing(target, newer):
     engine, tensors = Engine.from_pretrained(target), tensors_of(newer)
     pairs, before = [*tensors.items()], [*engine._runner.weights]

@@ -28,6 +28,7 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 # Each is a program to compile for every batch bucket. With the sampled token they make powers of two.
 _AUTO_WIDTHS = (0, 1, 3, 7, 15)
 _DEFAULT_K, _AUTO_MAX_K = 4, 7
+_MAX_ADMITTED_TOKENS = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,6 +131,11 @@ class EngineConfig:
         """Each request's tokens in a pass, by the number of requests: one, or several that share a chunk."""
         count = min(self.max_prefill_seqs, self.max_num_seqs, self.prefill_chunk_size)
         return {rows: self.prefill_chunk_size // rows for rows in (1, count)}
+
+    @property
+    def num_admitted_at_once(self) -> int:
+        """As many as a prefill pass takes, unless their padding would make the copy slow."""
+        return max(min(max(self.prefill_widths), _MAX_ADMITTED_TOKENS // self.max_model_len), 1)
 
     def bucket_for(self, num_reqs: int) -> int:
         return next(size for size in self.batch_buckets if size >= num_reqs)

@@ -10,8 +10,10 @@ import numpy as np
 from jax import lax
 
 from tpu_spec.core.results import Logprobs, VerifyOutput
+from tpu_spec.metadata.layout import Tables
+from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput, Model, PagedBatch
-from tpu_spec.proposers.interface import Proposer
+from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.prompt_logprobs import score_tokens
 from tpu_spec.serving.step import Step, TargetPass
@@ -121,9 +123,18 @@ class FusedStep:
             mesh=self.target.mesh,
         )
 
-    def admit(self, state: State, slot_ids: jax.Array, *request: Any) -> State:
-        """Puts the arguments of `Table.joining` into a slot. The request's prefill then makes it decode."""
-        return state._replace(table=state.table.put(slot_ids, Table.joining(*request)))
+    def admit(self, state: State, records: jax.Array, tables: Tables) -> State:
+        """Puts requests into their slots. Each one's prefill then makes it decode.
+
+        A record holds the slot, the length, the scope, the padded tokens and the settings.
+        """
+        ends = np.cumsum([1, 1, SCOPE_WORDS, self.config.max_model_len])
+        slot_ids, length, scope, token_ids, settings = jnp.split(records, ends, axis=1)
+        meta = TPUSupportedSamplingMetadata(
+            settings, tables, self.target.vocab_size, self.config.request_capacities
+        )
+        joining = Table.joining(meta, token_ids, length[:, 0], scope)
+        return state._replace(table=state.table.put(slot_ids[:, 0], joining))
 
     def decode(
         self,
@@ -159,16 +170,16 @@ class FusedStep:
         self,
         weights: Weights,
         state: State,
-        block_tables: jax.Array,  # i32[B, P]
-        chunks: jax.Array,  # i32[B, 4]: the start, the number of tokens, a known token, and `prompt_logprobs`
+        chunks: jax.Array,  # i32[B, 4 + P]
         grammar_bitmask: jax.Array | None,  # i32[B, 1, V / 32]
         extra_inputs: Mapping[str, ExtraInput],
     ) -> tuple[State, Report]:
         """Runs one chunk of each prompt. The last chunk also gives the first token and the first drafts.
 
+        A chunk is its start, its number of tokens, a known token, its `prompt_logprobs` and its block table.
         A known token follows the last chunk in place of a draw. -1 stands for none, and for no logprobs.
         """
-        starts, num_tokens, known_tokens, num_logprobs = chunks.T
+        (starts, num_tokens, known_tokens, num_logprobs), block_tables = chunks[:, :4].T, chunks[:, 4:]
         table, width = state.table, self.config.prefill_widths[len(starts)]
         batch = PagedBatch.of(
             starts, num_tokens, block_tables, width=width, block_size=self.config.block_size

@@ -1,9 +1,10 @@
 """The programs that an engine needs, and their argument shapes. Compiling them takes no weights."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpu_spec.compilation.compile_cache import NAME_PREFIX
 from tpu_spec.metadata.layout import bitmask_words
-from tpu_spec.metadata.sampling_metadata import metadata_shape
+from tpu_spec.metadata.sampling_metadata import metadata_shape, packed_of, tables_of
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
-from tpu_spec.proposers.interface import SCOPE_WORDS
+from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer
 from tpu_spec.runtime.fused_step import FusedStep, Report, State, Weights
 from tpu_spec.serving.table import Table
 
@@ -84,6 +85,16 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, dtype, sharding=mesh_sharding(array))
 
 
+def _with_shapes(proposer: Proposer, shapes: Mapping[int, Any]) -> Proposer:
+    """Returns a proposer that has these shapes in place of the arrays with these ids."""
+    if not any(id(leaf) in shapes for leaf in jax.tree.leaves(proposer.params)):
+        return proposer
+    result = copy.copy(proposer)
+    parts = {name: _with_shapes(x, shapes) for name, x in vars(proposer).items() if isinstance(x, Proposer)}
+    vars(result).update(parts, params=jax.tree.map(lambda x: shapes.get(id(x), x), proposer.params))
+    return result
+
+
 def _integers(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
@@ -96,7 +107,7 @@ class Programs:
     """One program to start, one to admit, one or two to prefill, and one to decode for each bucket and K.
 
     Attributes:
-        step: with shapes in place of the target's parameters, so that it keeps none of them alive.
+        step: with shapes in place of the target's arrays, also in the proposer, so that it keeps none alive.
         weights: the shape of every array of the target, and of those that the proposer does not share.
         places: where each leaf of `Weights` is in that list.
     """
@@ -111,7 +122,9 @@ class Programs:
             arrays += [] if id(leaf) in of_target else [leaf]
         self.weights = [_shape_of(array) for array in arrays]
         target = dataclasses.replace(step.target, params=self.unflatten(self.weights).target)
-        self.step, self._config = dataclasses.replace(step, target=target), step.config
+        shared = {key: self.weights[place] for key, place in of_target.items()}
+        proposer = step.proposer and _with_shapes(step.proposer, shared)
+        self.step, self._config = dataclasses.replace(step, target=target, proposer=proposer), step.config
         self._prefills = {self.prefill_name(count): count for count in self._config.prefill_widths}
         self._decodes = {
             self.decode_name(size, k): (size, k)
@@ -136,7 +149,9 @@ class Programs:
                 name, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state), (), state
             )
         if name == "admit":
-            return self._program(name, step.admit, (state, _integers(1), *self._requests(1)), state)
+            meta = self._metadata(count := self._config.num_admitted_at_once)
+            width = 2 + SCOPE_WORDS + self._config.max_model_len + packed_of(meta).shape[1]
+            return self._program(name, step.admit, (state, _integers(count, width), tables_of(meta)), state)
         run: Callable[..., tuple[State, Report]]
         inputs: tuple[Any, ...]
         if name in self._prefills:
@@ -147,11 +162,12 @@ class Programs:
             blocks = _integers(size, self._config.blocks_per_sequence)
             run, inputs = step.decode, (blocks, _integers(), self.grammar_bitmask(size, k + 1))
 
-        def on_slots(weights: list[Any], state: State, slot_ids: jax.Array, *rest: Any) -> Any:
-            rows, report = run(self.unflatten(weights), state.take(slot_ids), *rest)
-            return state.put(slot_ids, rows), report.with_mask_in_pieces()
+        def on_slots(weights: list[Any], state: State, columns: jax.Array, *rest: Any) -> Any:
+            """The slots stand before the first input's columns, so that one copy brings both."""
+            rows, report = run(self.unflatten(weights), state.take(columns[:, 0]), columns[:, 1:], *rest)
+            return state.put(columns[:, 0], rows), report.with_mask_in_pieces()
 
-        arguments = self.weights, state, _integers(size), *inputs
+        arguments = self.weights, state, _integers(size, 1 + inputs[0].shape[1]), *inputs[1:]
         return self._program(name, on_slots, arguments, (state, replicated))
 
     def _program(
@@ -175,27 +191,21 @@ class Programs:
             name: ExtraInput(jax.ShapeDtypeStruct((*chunk, *token.shape), token.dtype), _booleans(count))  # type: ignore[arg-type]
             for name, token in self.step.target.extra_inputs.items()
         }
-        blocks = _integers(count, self._config.blocks_per_sequence)
-        return blocks, _integers(count, 4), self.grammar_bitmask(count, 1), extra_inputs
+        chunks = _integers(count, 4 + self._config.blocks_per_sequence)
+        return chunks, self.grammar_bitmask(count, 1), extra_inputs
 
-    def _requests(self, count: int) -> tuple[Any, ...]:
-        """Returns the arguments of `Table.joining`."""
-        meta = metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities)
-        return (
-            meta,
-            _integers(count, self._config.max_model_len),
-            _integers(count),
-            _integers(count, SCOPE_WORDS),
-        )
+    def _metadata(self, count: int) -> Any:
+        return metadata_shape(count, self.step.target.vocab_size, self._config.request_capacities)
 
     @functools.cached_property
     @usual_numerics()
     def state(self) -> State:
         step, count = self.step, self._config.max_num_seqs
         cache_size = (self._config.pool_size, self._config.block_size)
-        meta, token_ids, _, scope = self._requests(count)
+        token_ids, scope = _integers(count, self._config.max_model_len), _integers(count, SCOPE_WORDS)
+        drafts = Drafts(_integers(count, step.num_drafts))
         state = State(
-            Table(meta, token_ids, scope, _booleans(count), Drafts(_integers(count, step.num_drafts))),
+            Table(self._metadata(count), token_ids, scope, _booleans(count), drafts),
             _integers(count),
             step.target.cache_shape(*cache_size),
             step.proposer.cache_shape(*cache_size) if step.proposer and step.num_drafts else (),

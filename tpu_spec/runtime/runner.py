@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from tpu_spec.compilation import compile_cache
-from tpu_spec.metadata import jax_arrays
+from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.packing import HostBatch
-from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
@@ -35,6 +34,7 @@ class Runner:
         self.weights: list[Any] = [on_device[id(x)] for x in arrays]  # in the order of `Programs.weights`
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._state: State | None = None
+        self._joining: dict[int, tuple[np.ndarray, HostBatch]] = {}  # by slot; see `FusedStep.admit`
         self._latest_inputs: dict[Any, tuple[np.ndarray, jax.Array]] = {}
 
     def compile(self, name: str) -> jax.stages.Compiled:
@@ -43,21 +43,34 @@ class Runner:
         return self._executables[name]
 
     def admit(self, slot: int, token_ids: np.ndarray, batch: HostBatch, scope: bytes | None) -> None:
-        mesh = self.step.target.mesh
-        arrays = jax_arrays.upload(batch, "mesh", mesh and jax.NamedSharding(mesh, jax.P()))
-        self._state = self._executable("admit")(
-            self._take_state(),
-            self._integers("slot", [slot]),
-            TPUSupportedSamplingMetadata(*arrays, batch.vocab_size, batch.capacities),
-            self._put(np.pad(token_ids, (0, self._config.max_model_len - len(token_ids)))[None]),
-            self._integers("length", [len(token_ids)]),
-            self._input("scope", np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.int32)[None]),
-        )
+        """The request reaches the device before the next call, together with others."""
+        scope_words = np.frombuffer(scope or bytes(4 * SCOPE_WORDS), np.int32)
+        padding = np.zeros(self._config.max_model_len - len(token_ids), np.int32)
+        parts = [slot, len(token_ids)], scope_words, token_ids, padding, batch.packed[0]
+        self._joining[slot] = np.concatenate(parts, dtype=np.int32), batch
+
+    def _admit_joining(self) -> None:
+        joining, self._joining = [*self._joining.values()], {}
+        size = self._config.num_admitted_at_once
+        for start in range(0, len(joining), size):
+            records, batches = zip(*joining[start : start + size], strict=True)
+            tables = Tables._make(self._table(name, batches, size) for name in Tables._fields)
+            padded = self._put(_pad_rows(np.stack(records), size, self._config.max_num_seqs))
+            self._state = self._executable("admit")(self._take_state(), padded, tables)
+
+    def _table(self, name: str, batches: Sequence[HostBatch], size: int) -> jax.Array:
+        one = batches[0].shapes[name]
+        like = jax.ShapeDtypeStruct((size, one.shape[1]), one.dtype)
+        if not any(name in batch.tables for batch in batches):
+            return self._constant(0, like)
+        rows = [batch.tables.get(name, np.zeros(one.shape, one.dtype)) for batch in batches]
+        return self._input(name, _pad_rows(np.concatenate(rows), size, 0))
 
     def start_without_prefill(self, prompts: np.ndarray, batch: HostBatch) -> None:  # i32[B, T]
         """Makes the first B slots decode from whatever the cache holds, which is enough to time a step."""
         for slot, prompt in enumerate(prompts):
             self.admit(slot, prompt, batch, None)
+        self._admit_joining()
         state, is_decoding = self._take_state(), np.arange(self._config.max_num_seqs) < len(prompts)
         state = state._replace(table=state.table._replace(is_decoding=self._put(is_decoding)))
         self._state = jax.block_until_ready(state)
@@ -67,7 +80,7 @@ class Runner:
 
     def clear(self) -> None:
         """Drops the state, with the KV caches and whatever else a proposer has kept."""
-        self._state = None
+        self._state, self._joining = None, {}
 
     def prefill(
         self,
@@ -79,12 +92,10 @@ class Runner:
         """Runs one chunk of each row."""
         padding = PrefillRow(self._config.max_num_seqs, range(0), -1, -1, {})
         rows = [*rows, *[padding] * (size - len(rows))]
-        chunks = [(x.positions.start, len(x.positions), x.known_token, x.num_logprobs) for x in rows]
+        chunks = [(x.slot, x.positions.start, len(x.positions), x.known_token, x.num_logprobs) for x in rows]
         return self._call(
             self.programs.prefill_name(size),
-            self._integers("slot", [row.slot for row in rows]),
-            self._input("prefill's blocks", _pad_rows(block_tables, size, 0)),
-            self._integers("chunks", chunks),
+            self._rows("chunks", chunks, block_tables),
             self._bitmask(grammar_bitmask, size, 1),
             {name: self._extra_input(name, rows) for name in self.step.target.extra_inputs},
         )
@@ -101,8 +112,7 @@ class Runner:
         size = self._config.bucket_for(len(slots))
         return self._call(
             self.programs.decode_name(size, k),
-            self._integers("slots", [*slots, *[self._config.max_num_seqs] * (size - len(slots))]),
-            self._input("blocks", _pad_rows(block_tables, size, 0)),
+            self._rows("slots", [*slots, *[self._config.max_num_seqs] * (size - len(slots))], block_tables),
             self._constant(num_steps, jax.ShapeDtypeStruct((), np.int32)),
             self._bitmask(grammar_bitmask, size, k + 1),
         )
@@ -128,6 +138,7 @@ class Runner:
         return self._executables[name]
 
     def _call(self, name: str, *inputs: Any) -> Report:
+        self._admit_joining()
         self._state, report = self._executable(name)(self.weights, self._take_state(), *inputs)
         return report
 
@@ -141,8 +152,11 @@ class Runner:
             return self._constant(-1, self.programs.grammar_bitmask(num_reqs, num_positions))
         return self._put(_pad_rows(bitmask, num_reqs, -1))
 
-    def _integers(self, name: str, values: Any) -> jax.Array:
-        return self._input(name, np.array(values, np.int32))
+    def _rows(self, name: str, columns: Sequence[Any], block_tables: np.ndarray) -> jax.Array:
+        """Joins each row's integers and its block table, which padding lacks."""
+        return self._input(
+            name, np.column_stack([np.array(columns, np.int32), _pad_rows(block_tables, len(columns), 0)])
+        )
 
     def _input(self, name: str, values: np.ndarray) -> jax.Array:
         """Returns the values on the device, with a copy only if they differ from the last of this name."""

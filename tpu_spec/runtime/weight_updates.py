@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import reprlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -102,7 +103,14 @@ class WeightUpdates:
         self._unflatten, self._shapes = programs.unflatten, programs.unflatten(programs.weights)
         self._num_in_target = len(jax.tree.leaves(target))
         self._draft_places = programs.places[self._num_in_target :]
-        self._firsts = jax.tree.leaves(programs.step.weights.proposer)
+        firsts = dict(
+            zip(self._draft_places, jax.tree.leaves(proposer.params if proposer else ()), strict=True)
+        )
+        # The drafter's arrays at the start. The target's among them must not outlive an update.
+        self._first_shared = weakref.WeakValueDictionary(
+            {at: x for at, x in firsts.items() if at < self._num_in_target}
+        )
+        self._first_own = {at: x for at, x in firsts.items() if at >= self._num_in_target}
         self.following = self._followers(target, proposer.params, proposer.target_copies) if proposer else {}
         self._at_start = self.following
 
@@ -146,14 +154,11 @@ class WeightUpdates:
         return [parked(array, keeps_values=place >= first_kept) for place, array in enumerate(weights)]
 
     def free_drafter(self) -> None:
-        """A `Proposer` holds the arrays that it started with, the target's among them."""
+        """A `Proposer` holds the arrays that it started with."""
         if self.owns_drafter:
-            firsts, places = self._firsts, self._draft_places
-            self._firsts = [
-                parked(x, keeps_values=at in self._at_start) for x, at in zip(firsts, places, strict=True)
-            ]
-            self.owns_drafter = False
-            for array in firsts:
+            arrays, self.owns_drafter = self._first_own, False
+            self._first_own = {at: parked(arrays[at], keeps_values=True) for at in self._at_start}
+            for array in arrays.values():
                 array.delete()
 
     def restored(self, weights: list[Weight]) -> list[jax.Array]:
@@ -172,11 +177,11 @@ class WeightUpdates:
     def _put_draft(self, weights: list[Any], draft: Any, at_start: dict[int, Any]) -> dict[int, Follower]:
         """Writes into `weights`. Returns the followers that `draft` leaves as they were at the start."""
         arrays, following = _checked_leaves("draft", draft, self._shapes.proposer).items(), {}
-        for (name, array), place, first in zip(arrays, self._draft_places, self._firsts, strict=True):
+        for (name, array), place in zip(arrays, self._draft_places, strict=True):
             if place < self._num_in_target:
-                if not (array is first or _are_equal(array, weights[place])):
+                if not (array is self._first_shared.get(place) or _are_equal(array, weights[place])):
                     raise ValueError(f"{name} is shared with the target, so it cannot differ from it.")
-            elif place in at_start and _are_equal(array, on_devices(first)):
+            elif place in at_start and _are_equal(array, on_devices(self._first_own[place])):
                 following[place] = at_start[place]
             else:
                 weights[place] = _put_like(array, weights[place])
