@@ -29,7 +29,7 @@ def assert_same(result, expected):
 
 def speculate(logits, meta, positions):
     drafts = sample(logits[:, 0], meta, positions, grammar_bitmask=MASKS).token_ids
-    result = verify(logits, drafts[:, None], meta, positions)
+    result = verify(logits, drafts[:, None], meta, positions, return_sampling_mask=True)
     meta = meta.advance(result.token_ids)
     return result, meta, meta.finished(result.token_ids), processed_logits(logits[:, 1], meta)
 

@@ -103,6 +103,7 @@ def test_flat_rows_are_gathered_and_verified_as_in_jax(device):
             method="rejection",
             cu_num_logits=others(cu_num_logits),
             in_prefill=drafts.in_prefill,
+            return_sampling_mask=True,
         )
 
     # JAX metadata and NumPy arrays are taken along to the tensors' device.

@@ -28,6 +28,7 @@ ON_GPU = torch.cuda.is_available()
 # Wider than a shortlist, and with several tokens in each noise group.
 ROWS, VOCAB = (16, 9008) if ON_GPU else (4, 600)
 SEEDS = range(12 if ON_GPU else 2)
+ROOM_FOR_ANY_MASK = Capacities(max_sampling_mask=VOCAB)
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_verify_with_draft_logits_gives_the_references_results(device, method, m
     lengths = set()
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
-        batch, logits = random_batch(rng), random_logits(rng, ROWS, DRAFTS + 1)
+        batch, logits = random_batch(rng, ROOM_FOR_ANY_MASK), random_logits(rng, ROWS, DRAFTS + 1)
         drafter = (logits[:, :-1] + rng.normal(0, 0.2, (ROWS, DRAFTS, VOCAB))).astype(logits.dtype)
         drafts = (drafter + 0.3 * rng.gumbel(size=drafter.shape)).argmax(axis=2)
         masks = [harness.bitmask(rng.choice(VOCAB, 3 * VOCAB), VOCAB) for _ in range(ROWS * (DRAFTS + 1))]
@@ -88,6 +89,7 @@ def test_verify_with_draft_logits_gives_the_references_results(device, method, m
             "draft_logits": drafter,
             "method": method,
             "logprobs_mode": mode,
+            "return_sampling_mask": method == "block",
             "grammar_bitmask": np.reshape(masks, (ROWS, DRAFTS + 1, -1)),
             "max_chunk_bytes": 3 << 19,
         }
@@ -165,14 +167,27 @@ def test_kernels_that_fail_the_probe_are_refused_unless_named(device, monkeypatc
     assert sample(*arguments, implementation="triton").token_ids.tolist() == list(expected)
 
 
+def test_a_call_with_masks_has_a_launcher_of_its_own(device):
+    logits = torch.arange(VOCAB, device=device).bfloat16().roll(2)[None] // 8
+    meta = Metadata.from_params([SamplingParams(allowed_token_ids=[9, 1, 5], top_k=2)], 1, device=device)
+    plain, masked = (
+        sample(logits, meta, implementation="triton", return_sampling_mask=x) for x in (False, True)
+    )
+    assert plain.sampling_mask is None
+    assert masked.sampling_mask.tolist() == [harness.padded([1, 5], -1, 1024)]
+    assert masked.token_ids.equal(plain.token_ids)
+
+
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_with_new_parameters(device):
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_a_cuda_graph_replays_with_new_parameters(device, has_masks):
     rng = np.random.default_rng(0)
     meta = Metadata.from_params([harness.GREEDY], ROWS, VOCAB, device=device)
     logits = tensors.from_numpy(random_logits(rng, ROWS), device)
     positions = torch.zeros(ROWS, dtype=torch.int32, device=device)
 
     def two_steps(logits, meta, positions, **options):
+        options["return_sampling_mask"] = has_masks
         first = sample(logits, meta, positions, **options)
         return first, sample(logits, meta.advance(first.token_ids), **options)
 

@@ -7,6 +7,7 @@ import pytest
 from tests.sampler import harness
 from tests.sampler.harness import DRAFTS, ROWS, WIDTH
 from tpu_spec import SamplingParams, gather_drafts, processed_logits, sample, verify
+from tpu_spec.metadata.sampling_metadata import packed_of, tables_of
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ DEVICE, BACKEND = ("cuda", "inductor") if torch.cuda.is_available() else ("cpu",
 def step(logits, meta, positions):
     out = sample(logits[:, 0] * 2, meta, positions, stream=7)
     drafts = out.token_ids[:, None].expand(-1, DRAFTS)
-    verified = verify(logits * 2, drafts, meta)
+    verified = verify(logits * 2, drafts, meta, return_sampling_mask=True, logprobs_mode="raw_logits")
     rows = torch.arange(len(logits), device=logits.device)
     gathered = gather_drafts(rows, rows, rows, rows[:3] * 2, rows[:2], num_speculative_tokens=1)
     meta = meta.advance(verified.token_ids)
@@ -46,8 +47,9 @@ def test_a_whole_step_is_one_graph_for_any_requests():
     (graph,) = counter.graphs
     promised = [node.meta["example_value"] for node in graph.graph.nodes if "tpu_spec." in str(node.target)]
     out, verified, gathered, processed, meta = expected
-    history = jax.tree.leaves(meta)
-    given = jax.tree.leaves((out, verified, gathered, history[0], history[-3:], processed))
+    tables = tables_of(meta)
+    history = packed_of(meta), tables.output_ids, tables.output_counts, tables.recent_outputs
+    given = jax.tree.leaves((out, verified, gathered, history, processed))
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(promised)] == [(x.shape, x.dtype) for x in given]
 
 

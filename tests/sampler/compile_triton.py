@@ -25,7 +25,12 @@ def trace(name, dtype, vocab_size):
     requests = metadata_shape(ROWS, vocab_size, Capacities()), integers(ROWS)
     if name == "sample":
         return jax.jit(sample).trace(logits(ROWS), *requests)
-    everything = functools.partial(verify, method="block", logprobs_mode="processed", max_chunk_bytes=1 << 20)
+    options = {
+        "logprobs_mode": "processed_logprobs",
+        "return_sampling_mask": True,
+        "max_chunk_bytes": 1 << 20,
+    }
+    everything = functools.partial(verify, method="block", **options)
     return jax.jit(everything).trace(
         logits(ROWS * (DRAFTS + 1)),
         integers(ROWS, DRAFTS),

@@ -47,13 +47,15 @@ def test_more_than_two_to_the_31_logits(name):
         np.testing.assert_array_equal(out.token_ids, np.arange(rows))
 
 
+@pytest.mark.parametrize("has_masks", [False, True])
 @pytest.mark.parametrize("case", workloads.CASES)
-def test_the_benchmarks_cases_give_the_references_results(case):
+def test_the_benchmarks_cases_give_the_references_results(case, has_masks):
     logits = workloads.CASES[case].reshape(workloads.widen(workloads.synthetic_rows(), 48, 151_936))
     meta = TPUSupportedSamplingMetadata.from_params(**workloads.CASES[case].requests(logits))
     for positions in np.arange(2 * 48).reshape(2, 48):
         drawn, expected = (
-            sample(logits, meta, positions, implementation=name) for name in ("triton", "reference")
+            sample(logits, meta, positions, implementation=name, return_sampling_mask=has_masks)
+            for name in ("triton", "reference")
         )
         for ours, theirs in zip(jax.tree.leaves(drawn), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-4)

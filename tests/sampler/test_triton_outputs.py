@@ -1,17 +1,20 @@
 """Triton's forced tokens, logprobs and sampling masks, on rows of several spans."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.sampler import harness
 from tests.sampler.test_triton_spans import EDGES, ON_GPU, VOCAB, assert_as_reference
-from tpu_spec import Capacities, SamplingParams, ThinkingTags, sample, verify
+from tpu_spec import Capacities, SamplingParams, Status, ThinkingTags, sample, verify
 from tpu_spec import TPUSupportedSamplingMetadata as Metadata
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton")]
 SEEDS = range(10 if ON_GPU else 1)
 DRAFTS = 2
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def seeded(rng, requests, **options):
@@ -39,7 +42,9 @@ def test_a_tag_is_forced_across_spans_past_a_grammar_and_allowed_ids():
     assert expected.token_ids.tolist() == [EDGES[5:], [9, *EDGES[2:4]], EDGES[:3]]
 
 
-@pytest.mark.parametrize("mode", ["raw", "processed"])
+@pytest.mark.parametrize(
+    "mode", ["raw", "processed_logprobs", *map(exhaustive, ("processed", "raw_logits", "processed_logits"))]
+)
 def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
@@ -57,3 +62,49 @@ def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
         meta = seeded(rng, requests, capacities=Capacities(max_logprobs=128))
         expected = assert_as_reference(sample, logits, meta, logprobs_mode=mode)
         assert expected.logprobs.top_token_ids[0].tolist() == listed[0]
+
+
+# The spread of the logits, the request, and the size of its kept set where that is known.
+MASK_CASES = [
+    (3, {"top_k": 50, "top_p": 0.95, "logprobs": 2}, None),  # a ranked list
+    (3, {"top_k": 300, "logit_bias": dict.fromkeys(EDGES, 20)}, 300),  # a longer list
+    (3, {"top_k": 1024}, 1024),  # too long to pair
+    (3, {"top_k": 1025, "logprobs": 2}, 0),
+    (0, {"top_k": 100}, 100),  # more ties than a list holds
+    (3, {"top_p": 0.9}, None),
+    (1, {"min_p": 0.1}, None),
+    (3, {"temperature": 0}, 1),
+    (3, {"allowed_token_ids": EDGES}, len(EDGES)),
+    (3, {}, 0),
+]
+
+
+def test_masks_are_exact_up_to_the_capacity_however_the_edge_was_found():
+    spreads, requests, sizes = zip(*MASK_CASES, strict=True)
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        logits = np.stack([random_logits(rng, spread=spread) for spread in spreads])
+        expected = assert_as_reference(sample, logits, seeded(rng, requests), return_sampling_mask=True)
+        for size, mask, status in zip(sizes, expected.sampling_mask, expected.status, strict=True):
+            assert size in (None, (mask >= 0).sum())
+            assert status == (Status.OK if mask[0] >= 0 else Status.SAMPLING_MASK_FULL)
+
+
+@pytest.mark.parametrize("method", ["block", exhaustive("coupled"), exhaustive("rejection")])
+def test_verify_masks_what_it_emits_and_stops_before_a_kept_set_that_is_too_large(method):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        logits = random_logits(rng, 3, DRAFTS + 1, spread=1)
+        drafts = rng.integers(VOCAB, size=(3, DRAFTS))
+        np.put_along_axis(logits[:, :DRAFTS], drafts[:, :, None], 30, axis=2)
+        logits[..., EDGES] = 10
+        logits[1, 1] = logits[1, 2] = np.where(np.arange(VOCAB) < 21, 10, 0)
+        drafter, drafts[2, 0] = logits[:, :DRAFTS].copy(), 5
+        drafter[2, 0, 5] = 40  # the target rejects this one
+        requests = [{"min_p": 0.3, "frequency_penalty": 0.1, "logprobs": 1}] * 3
+        meta = seeded(rng, requests, capacities=Capacities(max_sampling_mask=20))
+        options = {"draft_logits": drafter, "method": method, "max_chunk_bytes": 1}
+        expected = assert_as_reference(verify, logits, drafts, meta, return_sampling_mask=True, **options)
+        assert expected.num_sampled.tolist() == [3, 1, 1]
+        assert expected.status.tolist() == [0, Status.SAMPLING_MASK_FULL, 0]
+        assert expected.sampling_mask[0, 2, :9].tolist() == [*EDGES, -1]

@@ -96,6 +96,7 @@ def _checked_launcher(function: Callable[..., Any], arguments: dict[str, Any], c
         max_chunk_bytes=int(arguments.get("max_chunk_bytes", DEFAULT_CHUNK_BYTES)),
         method=arguments.get("method"),
         gives_logits="positions" not in arguments,
+        return_sampling_mask=bool(arguments.get("return_sampling_mask")),
     )
     # The probe waits for the device, which would end a graph's capture.
     is_capturing = call.logits.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -33,12 +33,13 @@ _KINDS = {
     **dict.fromkeys(("method", "logprobs_mode"), "str"),
     "positions": "Tensor?",
     "implementation": "str?",
+    "return_sampling_mask": "bool",
 }
 _ARGUMENTS = {
     function.__name__: {key: _KINDS[key] for key in inspect.signature(function).parameters if key in _KINDS}
     for function in _FUNCTIONS
 }
-_TYPES = {"Tensor": torch.Tensor, "str": str, "int": int}
+_TYPES = {"Tensor": torch.Tensor, "str": str, "int": int, "bool": bool}
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
@@ -60,7 +61,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
     results = getattr(torch.ops.tpu_spec, name)(*values, *described)
     if name == "sample":
-        return SampleOutput(results[0], results[1], Logprobs(*results[2:]))
+        return SampleOutput(results[0], results[1], Logprobs(*results[2:6]), *results[6:])
     if name == "verify":
         return VerifyOutput(results[0], Logprobs(*results[1:5]), *results[5:])
     return GatheredDrafts(*results) if name == "gather_drafts" else results[0]
@@ -113,9 +114,10 @@ def _empty_results(name: str, arguments: dict[str, Any]) -> Any:
     slots = (rows,) if name == "sample" else (rows, arguments["draft_token_ids"].shape[-1] + 1)
     top = (*slots, meta.capacities.max_logprobs)
     logprobs = Logprobs(integers(*slots).float(), integers(*slots), integers(*top), integers(*top).float())
+    mask = integers(*slots, meta.capacities.max_sampling_mask) if arguments["return_sampling_mask"] else None
     if name == "sample":
-        return SampleOutput(integers(rows), integers(rows), logprobs)
-    return VerifyOutput(integers(*slots), logprobs, integers(rows), integers(rows), integers(rows))
+        return SampleOutput(integers(rows), integers(rows), logprobs, mask)
+    return VerifyOutput(integers(*slots), logprobs, integers(rows), integers(rows), integers(rows), mask)
 
 
 for _function in _FUNCTIONS:

@@ -68,7 +68,7 @@ def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: 
     Every array is a `Buffer`. The `GPUTarget` is None for Triton's interpreter.
     """
     scratch, results = written
-    masks = None
+    masks = results.sampling_mask if options.return_sampling_mask else None
     overlap = target is not None and target.backend == "cuda" and target.arch >= 90
     if options.method == "coupled" or not call.num_drafts:
         call = call._replace(draft_logits=None)
@@ -142,9 +142,9 @@ def _batch(call: Call, scratch: Buffer, masks: Buffer | None, options: Options, 
         masks=_matrix(masks),
         METHOD=options.method and tl.constexpr(options.method),
         NUM_DRAFTS=tl.constexpr(call.num_drafts),
-        PROCESSED_LOGPROBS=tl.constexpr(options.logprobs_mode == "processed" or options.gives_logits),
-        LOGITS_FOR_LOGPROBS=tl.constexpr(False),
-        GREEDY_LOGPROBS_KEEP_ALL=tl.constexpr(False),
+        PROCESSED_LOGPROBS=tl.constexpr(options.logprobs_are_processed or options.gives_logits),
+        LOGITS_FOR_LOGPROBS=tl.constexpr(options.logprobs_are_logits),
+        GREEDY_LOGPROBS_KEEP_ALL=tl.constexpr(options.greedy_logprobs_keep_all),
         GIVES_LOGITS=tl.constexpr(options.gives_logits),
         PADDED_SPANS=tl.constexpr(
             max(triton.next_power_of_2(triton.cdiv(options.vocab_size, noise.SPAN)), 64)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.core.call import Call, Options
-from tpu_spec.core.results import Answer, Logprobs, SampleOutput, VerifyOutput
+from tpu_spec.core.results import Answer, Logprobs, SampleOutput, VerifyOutput, empty_mask
 from tpu_spec.sampler.backends.interface import BASE_PARAMETERS, Backend
 
 
@@ -24,10 +24,11 @@ def _run(call: Call, options: Options) -> Answer:
     from tpu_spec.triton_kernels import jax_call
 
     def empty() -> SampleOutput | VerifyOutput:
-        zeros = jnp.zeros(call.num_requests, jnp.int32)
+        zeros, capacity = jnp.zeros(call.num_requests, jnp.int32), call.mask_capacity(options)
+        shape, width = zeros.shape, call.meta.capacities.max_logprobs
         if options.method is None:
-            return SampleOutput(zeros, zeros, Logprobs.empty(zeros.shape, call.meta.capacities.max_logprobs))
-        return VerifyOutput.empty(zeros.shape, call.num_drafts, call.meta.capacities.max_logprobs)
+            return SampleOutput(zeros, zeros, Logprobs.empty(shape, width), empty_mask(shape, capacity))
+        return VerifyOutput.empty(shape, call.num_drafts, width, capacity)
 
     kept = None
     if options.keeps_logits:
