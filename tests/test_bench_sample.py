@@ -11,7 +11,7 @@ import pytest
 
 from tests import oracle
 from tpu_spec import SamplingParams
-from tpu_spec.bench import workloads
+from tpu_spec.bench import jax_timing, sampler_tasks, workloads
 from tpu_spec.bench.sorting import sample_by_sorting
 from tpu_spec.cli.main import main
 
@@ -57,6 +57,20 @@ def test_it_splits_a_vocabulary_that_the_chips_do_not_divide():
 def test_a_bad_flag_is_named(flag, message, capsys):
     assert main(["bench", "sample", flag]) != 0
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_rollout_cases_time_calls_that_give_masks_and_logprobs(monkeypatch):
+    def call_once(function, *arguments):
+        return function(0, *arguments)
+
+    monkeypatch.setattr(jax_timing, "_seconds_per_call", call_once)
+    tasks = sampler_tasks.tasks(workloads.synthetic_rows(2, 1100), sampler_tasks.ROLLOUT_CASES, [2], 1100)
+    scored, masked, large = (jax_timing.time_ours(task, "reference") for task in tasks)
+    assert scored.sampling_mask is None
+    assert np.isfinite(scored.logprobs.sampled).all()
+    for out in (masked, large):
+        assert (out.sampling_mask == out.token_ids[:, None]).sum(axis=1).tolist() == [1, 1]
 
 
 def test_widening_keeps_a_rows_best_tokens_and_adds_only_from_its_tail():

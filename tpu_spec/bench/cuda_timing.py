@@ -32,13 +32,12 @@ def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[],
         torch.full((len(logits),), 8 * step, dtype=torch.int32, device=_DEVICE) for step in range(_CALLS)
     ]
 
+    options = {"implementation": implementation, **task.options}
+
     def ours(step: int) -> Any:
         if drafts is None:
-            return tpu_spec.sample(logits, meta, positions[step], implementation=implementation)
-        options: dict[str, Any] = {"draft_logits": draft_logits, "method": task.case}
-        return tpu_spec.verify(
-            logits, drafts, meta, positions[step], implementation=implementation, **options
-        )
+            return tpu_spec.sample(logits, meta, positions[step], **options)
+        return tpu_spec.verify(logits, drafts, meta, positions[step], draft_logits=draft_logits, **options)
 
     timers: dict[str, Callable[[], float]] = {
         OURS: functools.partial(_in_a_graph, ours),

@@ -47,7 +47,7 @@ def contenders(
 def time_ours(task: Task, implementation: str | None, mesh: Mesh | None = None) -> float:
     logits, draft_logits = (_place_logits(array, mesh) for array in (task.logits, task.draft_logits))
     meta = TPUSupportedSamplingMetadata.from_params(**task.requests, device=_everywhere(mesh))
-    ours = _ours(None if task.drafts is None else task.case, implementation, mesh)
+    ours = _ours(mesh, implementation=implementation, **task.options)
     return _seconds_per_call(ours, logits, meta, jax.device_put(task.drafts, _everywhere(mesh)), draft_logits)
 
 
@@ -64,16 +64,15 @@ def _place_logits(logits: np.ndarray | None, mesh: Mesh | None) -> jax.Array | N
 
 
 @functools.cache
-def _ours(method: str | None, implementation: str | None, mesh: Mesh | None) -> Callable[..., Any]:
-    options: dict[str, Any] = {"implementation": implementation}
+def _ours(mesh: Mesh | None, **options: Any) -> Callable[..., Any]:
     if mesh is not None:
         options |= {"mesh": mesh, "vocab_axis": _VOCAB_AXIS}
 
     def run(step: jax.Array, logits: jax.Array, meta: Any, drafts: Any, draft_logits: Any) -> Any:
         positions = jnp.full(len(logits), step * 8)
-        if method is None:
+        if drafts is None:
             return sample(logits, meta, positions, **options)
-        return verify(logits, drafts, meta, positions, draft_logits=draft_logits, method=method, **options)
+        return verify(logits, drafts, meta, positions, draft_logits=draft_logits, **options)
 
     return run
 

@@ -11,13 +11,23 @@ import jax
 from tqdm import tqdm
 
 from tpu_spec.bench import jax_timing
-from tpu_spec.bench.sampler_tasks import EAGER, EAGER_PEER, FLOOR, IN_JIT, OURS, VERIFY_BASELINE, Task
+from tpu_spec.bench.sampler_tasks import (
+    EAGER,
+    EAGER_PEER,
+    FLOOR,
+    IN_JIT,
+    OURS,
+    ROLLOUT_CASES,
+    VERIFY_BASELINE,
+    Task,
+)
 from tpu_spec.bench.table import align
 from tpu_spec.core.call import METHODS
 from tpu_spec.sampler.backends.trials import describe
 
 # The case that each of these adds work to.
 _BASELINES = {"extras": "top-k", "bad-words": "top-k"} | dict.fromkeys(METHODS, VERIFY_BASELINE)
+_BASELINES |= {name: baseline for name, (baseline, _, _) in ROLLOUT_CASES.items()}
 _WITH_DISPATCH = (EAGER, IN_JIT, EAGER_PEER)
 
 

@@ -11,7 +11,13 @@ from tpu_spec.core.call import METHODS
 NUM_DRAFTS = 4
 # `sample` on as many rows as `verify` has.
 VERIFY_BASELINE = "rows-of-verify"
-CASE_NAMES = (*workloads.CASES, VERIFY_BASELINE, *METHODS)
+# What a trainer asks of `sample`: the case that each adds to, its requests' fields, and the call's options.
+ROLLOUT_CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "processed-logprobs": ("top-p", {"logprobs": 0}, {"logprobs_mode": "processed"}),
+    "masks": ("top-k", {}, {"return_sampling_mask": True}),
+    "large-k-masks": ("large-k", {}, {"return_sampling_mask": True}),
+}
+CASE_NAMES = (*workloads.CASES, *ROLLOUT_CASES, VERIFY_BASELINE, *METHODS)
 OURS, FLOOR, SORTING = "tpu-spec", "one read", "sorting"
 # On CUDA those are times in a graph. These say what an ordinary call costs.
 EAGER, IN_JIT, EAGER_PEER = "tpu-spec eager", "tpu-spec jax.jit", "fastest peer eager"
@@ -32,6 +38,13 @@ class Task(NamedTuple):
         case = workloads.CASES.get(self.case)
         return case is not None and not case.num_outputs and not case.has_bad_words
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The call's keywords that are known when it compiles."""
+        if self.case in METHODS:
+            return {"method": self.case}
+        return ROLLOUT_CASES[self.case][2] if self.case in ROLLOUT_CASES else {}
+
     def columns(self) -> list[np.ndarray]:  # each [B]
         dtypes = {"temperature": "float32", "top_k": "int32", "top_p": "float32", "min_p": "float32"}
         params = self.requests["params"]
@@ -48,11 +61,12 @@ def tasks(
 ) -> Iterator[Task]:
     pool = workloads.widen(rows, _DISTINCT_ROWS, vocab_size, keep_ids=keep_ids)
     for name in cases:
-        case = workloads.CASES.get(name, workloads.CASES["top-k"])
+        baseline, fields, _ = ROLLOUT_CASES.get(name, (name, {}, {}))
+        case = workloads.CASES.get(baseline, workloads.CASES["top-k"]).with_fields(**fields)
         target = case.reshape(pool)
         drafter, drafts = _drafter_for(target) if name in METHODS else (target, target)
         for batch_size in batch_sizes:
-            num_rows = batch_size * (1 if name in workloads.CASES else NUM_DRAFTS + 1)
+            num_rows = batch_size * (1 if baseline in workloads.CASES else NUM_DRAFTS + 1)
             picks: np.ndarray = np.arange(num_rows) % len(pool)
             if name not in METHODS:
                 logits = target[picks]
