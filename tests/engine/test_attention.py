@@ -97,8 +97,8 @@ def test_the_kernel_agrees_with_xla_among_nans_and_without_races(
 def test_a_kernel_that_fails_its_trial_is_replaced_by_xla(monkeypatch, kind, kernel, part):
     sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = LlamaConfig.from_dict({"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 1, **sizes})
-    monkeypatch.setattr(attention_probe, "_is_on_a_tpu", lambda: True)
-    monkeypatch.setattr(attention_probe, "on_tpu", attention_probe.on_tpu.__wrapped__)
+    monkeypatch.setattr(attention_probe, "_is_present", lambda platform: True)
+    monkeypatch.setattr(attention_probe, "kernel_if_sound", attention_probe.kernel_if_sound.__wrapped__)
     choose = functools.partial(attention_for, config, jnp.float32, "tpu", None, kind=kind)
     assert type(choose()) is kernel
     # This gives the first kernel a wrong result, and makes the second raise.

@@ -100,13 +100,15 @@ def is_sound(outcomes: list[Outcome]) -> bool:
     return not any(o.error for o in outcomes) and sum(o.num_different for o in outcomes) <= allowed
 
 
-def attention_faults() -> dict[str, str | None]:
-    """Compares the two TPU attention kernels with plain XLA."""
+def attention_faults(platform: str) -> dict[str, str | None]:
+    """Compares the platform's attention kernels with plain XLA."""
     faults = {}
     for name, kind in (("attention", PagedAttention), ("block drafter's attention", ContextAttention)):
         for dtype in ("bfloat16", "float32"):
             xla = kind(num_kv_heads=2, head_dim=64, dtype=jnp.dtype(dtype))
-            faults[f"{dtype} {name}"] = fault_of(functools.partial(attention_probe.fault, xla, 3, None, 7))
+            faults[f"{dtype} {name}"] = fault_of(
+                functools.partial(attention_probe.fault, xla, platform, 3, None, 7)
+            )
     return faults
 
 

@@ -59,8 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
             equal = f"{outcome.num_draws - outcome.num_different}/{outcome.num_draws}"
             cells = ("error", "") if outcome.error else (equal, f"{outcome.microseconds:,.0f}")
             print(_row(trial.name, str(len(trial.call.logits)), label, *cells), flush=True)
-    if kernel == "pallas":
-        for name, fault in device_check.attention_faults().items():
+    if kernel:
+        for name, fault in device_check.attention_faults("tpu" if kernel == "pallas" else "gpu").items():
             outcomes[name] = [device_check.Outcome(error=fault)]
 
     print()

@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache, in plain XLA. `tpu_attention` is its twin for TPUs."""
+"""Causal attention over a paged KV cache, in plain XLA. TPUs and GPUs have kernels for it."""
 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple

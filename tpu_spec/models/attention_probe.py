@@ -1,7 +1,8 @@
-"""Tries the two TPU attention kernels against plain XLA, at a model's own head sizes."""
+"""Tries the attention kernels against plain XLA, at a model's own head sizes."""
 
 import dataclasses
 import functools
+import importlib.util
 from typing import Any
 
 import jax
@@ -21,40 +22,48 @@ _STEPS = np.array([[24, 3, 17], [4, 0, 1]], np.int32)
 
 
 @functools.cache
-def on_tpu(
-    xla: PagedAttention, heads_per_kv_head: int, windows: frozenset[int | None], width: int
+def kernel_if_sound(
+    xla: PagedAttention, platform: str, heads_per_kv_head: int, windows: frozenset[int | None], width: int
 ) -> PagedAttention:
-    """Returns the TPU kernel with the sizes of `xla`, or if that fails its trial, `xla` itself."""
-    if not _is_on_a_tpu():  # a machine that only compiles for one takes the kernel as it is
-        return _kernel_like(xla)
+    """Returns the platform's kernel with the sizes of `xla`, or if that fails its trial, `xla` itself."""
+    if not _is_present(platform):  # a machine that only compiles for a TPU takes the kernel as it is
+        return _kernel_like(xla, platform) if platform == "tpu" else xla
+    if platform == "gpu" and importlib.util.find_spec("triton") is None:
+        return xla
 
     def find_fault() -> str | None:
         # A short window stands for any, so that the trial's few tokens reach past it.
         kinds = {window and _WINDOW for window in windows}
-        return next(filter(None, (fault(xla, heads_per_kv_head, window, width) for window in kinds)), None)
+        return next(filter(None, (fault(xla, platform, heads_per_kv_head, x, width) for x in kinds)), None)
 
     name = (
         "A block drafter's attention kernel" if isinstance(xla, ContextAttention) else "The attention kernel"
     )
-    return _kernel_like(xla) if trials.passes(name, find_fault, xla.mesh) else xla
+    return _kernel_like(xla, platform) if trials.passes(name, find_fault, xla.mesh) else xla
 
 
-def _is_on_a_tpu() -> bool:
-    return jax.default_backend() == "tpu"
+def _is_present(platform: str) -> bool:
+    return jax.default_backend() == platform
 
 
-def fault(xla: PagedAttention, heads_per_kv_head: int, window: int | None, width: int) -> str | None:
+def fault(
+    xla: PagedAttention, platform: str, heads_per_kv_head: int, window: int | None, width: int
+) -> str | None:
     """Compares the kernel with `xla`, in a step of `width` queries for each request."""
     on_one_chip = dataclasses.replace(xla, mesh=None)
-    ours, theirs = (
-        _outputs(x, heads_per_kv_head, window, width) for x in (_kernel_like(on_one_chip), on_one_chip)
-    )
+    kernel = _kernel_like(on_one_chip, platform)
+    ours, theirs = (_outputs(x, heads_per_kv_head, window, width) for x in (kernel, on_one_chip))
     gap, tolerance = np.abs(ours - theirs).max(), 1e-3 if xla.dtype == jnp.float32 else 5e-2
     return None if gap <= tolerance else f"It differs from XLA's by {gap:.2g}."
 
 
-def _kernel_like(xla: PagedAttention) -> PagedAttention:
-    kind = TpuContextAttention if isinstance(xla, ContextAttention) else RaggedPagedAttention
+def _kernel_like(xla: PagedAttention, platform: str) -> PagedAttention:
+    kinds: tuple[type[PagedAttention], ...] = RaggedPagedAttention, TpuContextAttention
+    if platform == "gpu":
+        from tpu_spec.models import gpu_attention  # optional
+
+        kinds = gpu_attention.GpuAttention, gpu_attention.GpuContextAttention
+    kind = kinds[isinstance(xla, ContextAttention)]
     return kind(**{field.name: getattr(xla, field.name) for field in dataclasses.fields(xla)})
 
 

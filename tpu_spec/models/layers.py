@@ -24,7 +24,8 @@ class Linear(NamedTuple):
         """`sum_over` names the axes of a `shard_map` whose chips each hold a part of the input."""
         rows = x.reshape(-1, x.shape[-1])
         num_rows = len(rows)
-        # XLA's CPU back end is ten times slower on a single 16-bit row, or with a 16-bit result.
+        # On a single 16-bit row XLA is ten times slower on a CPU, and a fifth slower on a GPU. A CPU is slow
+        # with a 16-bit result too.
         if num_rows == 1 and x.dtype != jnp.float32:
             rows = jax.lax.optimization_barrier(jnp.tile(rows, (2, 1)))
         y = jnp.dot(rows, self.weight, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
@@ -63,7 +64,7 @@ def attention_for(
     kind: type[PagedAttention] = PagedAttention,
     width: int = 4,  # a request's queries in a usual step
 ) -> Any:
-    """Returns a `kind` of this model's sizes: on a TPU its kernel, if that passes a trial."""
+    """Returns a `kind` of this model's sizes: on an accelerator its kernel, if that passes a trial."""
     queries, keys = parallel.split_heads(config, mesh)
     xla = kind(
         num_kv_heads=keys.width // config.head_dim,
@@ -72,9 +73,10 @@ def attention_for(
         keys_per_step=_KEYS_PER_STEP[platform],
         mesh=mesh,
     )
-    if platform != "tpu":
+    if platform == "cpu":
         return xla
-    return attention_probe.on_tpu(xla, queries.width // keys.width, frozenset(config.windows), width)
+    group = queries.width // keys.width
+    return attention_probe.kernel_if_sound(xla, platform, group, frozenset(config.windows), width)
 
 
 def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
