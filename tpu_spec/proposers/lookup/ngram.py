@@ -63,7 +63,8 @@ def longest_match(
         scores = jnp.where(match_lengths > 0, match_lengths * width + ends, 0)
         return jnp.maximum(best, scores.max(axis=1, keepdims=True).astype(best.dtype))
 
-    best = jax.lax.fori_loop(0, -(-lengths.max() // _TOKENS_PER_PASS), search, jnp.zeros_like(last))
+    num_passes = 1 if span == width else -(-lengths.max() // _TOKENS_PER_PASS)
+    best = jax.lax.fori_loop(0, num_passes, search, jnp.zeros_like(last), unroll=span == width or None)
     length, end = jnp.divmod(best, width)
     # A match close to the end runs into its own copy, so the continuation repeats with that period.
     sources = end + 1 + jnp.arange(num_drafts)[None] % jnp.maximum(last - end, 1)

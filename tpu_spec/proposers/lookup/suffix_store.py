@@ -67,7 +67,9 @@ def recall(
         token = jnp.where(is_longest, candidates.astype(jnp.int32), -1).max(axis=1, keepdims=True)
         return jnp.concatenate([token, context[:, :-1]], axis=1), (length[:, 0], token[:, 0])
 
-    _, (match_lengths, drafts) = lax.scan(extend, _tail(token_ids, lengths, MAX_CONTEXT), length=num_drafts)
+    # On a GPU a loop's own launches take longer than these lookups.
+    context, unroll = _tail(token_ids, lengths, MAX_CONTEXT), jax.default_backend() == "gpu"
+    _, (match_lengths, drafts) = lax.scan(extend, context, length=num_drafts, unroll=unroll)
     return Match(match_lengths[0], drafts.T)
 
 
