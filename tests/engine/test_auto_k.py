@@ -41,11 +41,11 @@ def best_fixed_speed(seconds, rate):
 
 
 @pytest.mark.parametrize("device", STEP_SECONDS)
-def test_it_stays_within_a_tenth_of_the_best_fixed_k(device):
+def test_it_stays_within_a_twentieth_of_the_best_fixed_k(device):
     seconds = STEP_SECONDS[device]
     for rate, batch in itertools.product([0, 0.3, 0.6, 0.8, 0.95], [1, 8]):
-        speed = simulate(AutoK(WIDTHS, {batch: seconds}), seconds, rate, batch, 400)
-        assert speed > 0.9 * best_fixed_speed(seconds, rate), (rate, batch)
+        speed = simulate(AutoK(WIDTHS, {batch: seconds}), seconds, rate, batch, 600)
+        assert speed > 0.95 * best_fixed_speed(seconds, rate), (rate, batch)
 
 
 @pytest.mark.parametrize("device", ["bound by memory", "a CPU at batch 1"])

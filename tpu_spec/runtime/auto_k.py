@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_HALF_LIFE_STEPS = 16
+_HALF_LIFE_STEPS = 48
 # A probe runs the next larger K for a few steps, since a narrow step says nothing of longer drafts.
-_PROBE_STEPS = 4
-_PROBE_SHARE = 0.03  # of the time
+_PROBE_STEPS = 3
+_PROBE_SHARE = 0.015  # of the time
 # A probe that goes this well is repeated at once, until this many drafts speak for it.
 _PROMISING_RATE, _ENOUGH_DRAFTS = 0.75, 8
 
