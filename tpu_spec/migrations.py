@@ -25,8 +25,13 @@ def _run_with_checkpoint(run: Record) -> Record:
     return {"model_name" if name == "model" else name: value for name, value in run.items()}
 
 
+def _run_with_recipe(run: Record) -> Record:
+    """Every device had the same defaults."""
+    return run | {"recipe": "small"} if run else run
+
+
 _RESULT_STEPS = (_result_with_settings, _result_with_model_defaults)
-_RUN_STEPS = (_run_with_checkpoint,)
+_RUN_STEPS = (_run_with_checkpoint, _run_with_recipe)
 RESULT_FORMAT, RUN_FORMAT = len(_RESULT_STEPS), len(_RUN_STEPS)
 
 

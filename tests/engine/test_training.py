@@ -1,6 +1,7 @@
 """`train-draft` on a tiny model."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,8 @@ from tpu_spec.proposers.block.model import add_markov_bias, slot_logits
 from tpu_spec.proposers.eagle.model import head_logits
 from tpu_spec.runtime.loading import load_pretrained, read_config
 from tpu_spec.text.tokenizer import Tokenizer
-from tpu_spec.training import corpus, dspark_loss, eagle_loss, optimise, rows, train
+from tpu_spec.training import corpus, dspark_loss, eagle_loss, held_out, openings, optimise, rows, train
+from tpu_spec.training.recipes import RECIPES
 from tpu_spec.training.rows import Conversation
 from tpu_spec.training.states import target_states
 
@@ -71,6 +73,22 @@ def test_every_conversation_is_seen_whole_in_each_epoch_and_rows_are_full():
         if len(whole) >= 15:
             break
     assert [sorted(whole[first : first + 5]) for first in (0, 5, 10)] == [[0, 1, 2, 3, 4]] * 3
+
+
+def test_a_quarter_of_the_written_prompts_set_a_task_on_a_passage():
+    written, short = (openings.openings(400, with_passages=x) for x in (True, False))
+    passages = [x for x, usual in zip(written, short, strict=True) if x != usual]
+    assert 70 < len(passages) < 130
+    assert all(f"{x.text} {{braces}}" in x.message(" {braces}") for x in passages)
+    assert min(x.max_tokens for x in passages) > openings.MAX_PROMPT_TOKENS
+    assert written[:50] == openings.openings(50, with_passages=True)
+
+
+@pytest.mark.parametrize(("count", "num_held"), [(32, 0), (60, 1), (2000, 20), (48_000, 64)])
+def test_held_out_prompts_are_not_trained_on(count, num_held):
+    kept, prompts = held_out.split([Conversation([index, 0], 1) for index in range(count)])
+    assert len(prompts) == num_held
+    assert sorted([x.token_ids[:1] for x in kept] + prompts) == [[index] for index in range(count)]
 
 
 @pytest.mark.slow
@@ -142,9 +160,9 @@ def test_training_runs_a_block_as_the_plain_implementation_does(tmp_path, target
     ],
 )
 def test_a_killed_run_resumes_and_has_learnt_the_target(tmp_path, monkeypatch, capsys, kind):
-    monkeypatch.setattr(corpus, "MAX_PROMPT_TOKENS", 6)
+    monkeypatch.setattr(openings, "MAX_PROMPT_TOKENS", 6)
     monkeypatch.setattr(rows, "_MIN_WIDTH", 128)
-    monkeypatch.setattr(optimise, "TOKENS_PER_STEP", 256)
+    monkeypatch.setitem(RECIPES, "small", RECIPES["small"]._replace(tokens_per_step=256))
     model, output, work = write_learnable_model(tmp_path / "model"), tmp_path / "head", tmp_path / "head.work"
     command = f"train-draft --model {model} --output {output} {kind} --max-tokens=48".split()
     command += ["--num-prompts=60", "--steps=300", "--batch-size=1", "--draft-vocab-size=250"]
@@ -161,9 +179,14 @@ def test_a_killed_run_resumes_and_has_learnt_the_target(tmp_path, monkeypatch, c
     assert main(command) == 130
     assert not list(output.iterdir())
     answers = (work / "answers.jsonl").read_text()
+    monkeypatch.setattr(train, "_recipe_of_device", lambda: "large")  # the run keeps its own
     assert main([*command, f"--model={model}/"]) == 0
     assert (work / "answers.jsonl").read_text() == answers
-    assert "\r" not in capsys.readouterr().err  # a progress bar is for a terminal
+    printed = capsys.readouterr().err
+    assert "\r" not in printed  # a progress bar is for a terminal
+    reports = dict(re.findall(r"Step (\d+): ([\d.]+) tokens a step.* 1 held-out", printed))
+    assert list(reports) == ["60", "120", "180", "240", "300"]
+    assert float(reports["300"]) > float(reports["60"]) >= 1
     assert (len(batches), batches[120]) == (120 + 200, batches[100])
     assert len(list(work.glob("*.npz"))) == 1  # older checkpoints do not pile up
 
@@ -242,13 +265,14 @@ def test_a_written_prompt_fits_however_many_tokens_its_text_takes(tmp_path):
             output = types.SimpleNamespace(token_ids=[stray_byte] * own.max_tokens)
             yield types.SimpleNamespace(request_id=index, output=output)
 
-    (allowed,) = corpus.prompt_lengths(tokenizer, 40)
+    written = openings.openings(40, with_passages=False)
+    allowed = max(corpus.prompt_lengths(tokenizer, written))
     for limit, is_whole in ((allowed + 1, True), (150, False)):
         (work := tmp_path / str(limit)).mkdir()
         engine = types.SimpleNamespace(stream=stream, max_model_len=limit, vocab_size=tiny.VOCAB)
-        corpus.write_corpus(engine, tokenizer, work, 40, 24, 0)
+        corpus.write_corpus(engine, tokenizer, work, written, 24, 0)
         assert (len(answered), max(map(len, answered)) < limit) == (40, True)
-        assert {tokenizer.decode(x).count("\ufffd") == corpus.MAX_PROMPT_TOKENS for x in answered} == {
+        assert {tokenizer.decode(x).count("\ufffd") == openings.MAX_PROMPT_TOKENS for x in answered} == {
             is_whole
         }
 

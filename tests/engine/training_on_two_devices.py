@@ -12,8 +12,7 @@ from tpu_spec.training.new_drafters import dspark_config_for, initial_dspark
 from tpu_spec.training.rows import Conversation
 
 
-def test_a_batch_split_over_two_chips_trains_as_on_one(tmp_path, target, monkeypatch):
-    monkeypatch.setattr(optimise, "TOKENS_PER_STEP", 512)
+def test_a_batch_split_over_two_chips_trains_as_on_one(tmp_path, target):
     config, rng, rows_on_a_chip = read_config(target), np.random.default_rng(0), set()
     weights, drafter = (
         load_pretrained(target, None, None, "float32").model.params,
@@ -33,7 +32,7 @@ def test_a_batch_split_over_two_chips_trains_as_on_one(tmp_path, target, monkeyp
         """After one step the optimizer's state holds the gradient."""
         path = tmp_path / f"{count}.npz"
         options = {"num_steps": 1, "seed": 0, "checkpoint": path, "devices": jax.devices()[:count]}
-        optimise.fit(loss, initial(), teacher, conversations, **options)
+        list(optimise.fit(loss, initial(), teacher, conversations, tokens_per_step=512, **options))
         with np.load(path) as saved:
             leaves = [x.ravel() for x in saved.values()][1 + len(jax.tree.leaves(initial())) :]
         return np.concatenate([x for x in leaves if x.size > 3])

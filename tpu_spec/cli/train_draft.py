@@ -8,11 +8,16 @@ from typing import Any
 
 from tpu_spec.cli.flags import MODEL_HELP
 from tpu_spec.jobs.json_lines import PROMPTS_HELP, read_prompts
+from tpu_spec.training.recipes import RECIPES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    def count(flag: str, default: int, what: str, group: Any = parser) -> None:
-        group.add_argument(flag, type=int, default=default, metavar="N", help=f"{what} (default {default})")
+    def count(flag: str, default: int, what: str) -> None:
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{what} (default {default})")
+
+    def by_device(flag: str, field: str, what: str, group: Any = parser) -> None:
+        small, large = (getattr(recipe, field) for recipe in RECIPES.values())
+        group.add_argument(flag, type=int, metavar="N", help=f"{what} (default {large}, or {small} on a CPU)")
 
     add, source = parser.add_argument, parser.add_mutually_exclusive_group()
     add("--model", required=True, help=MODEL_HELP)
@@ -22,11 +27,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--markov-rank", type=int, metavar="N", help="of a DSpark drafter (default 256)")
     add("--work-folder", type=Path, metavar="FOLDER", help="for answers and progress (default OUTPUT.work)")
     source.add_argument("--prompts", type=Path, metavar="FILE", help=PROMPTS_HELP)
-    count("--num-prompts", 2000, "prompts for the model to write", source)
+    by_device("--num-prompts", "num_prompts", "prompts for the model to write", source)
     count("--max-tokens", 2048, "of each answer")
-    count("--steps", 1000, "of about 2,048 tokens each")
+    by_device("--steps", "num_steps", "of training")
     count("--draft-vocab-size", 32_000, "tokens that it drafts")
-    count("--batch-size", 64, "prompts answered at once")
+    by_device("--batch-size", "batch_size", "prompts answered at once")
     add("--seed", type=int, default=0)
 
 

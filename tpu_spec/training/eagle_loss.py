@@ -18,6 +18,8 @@ _LOSS_DECAY = 0.5
 # Later drafts count only when the first is right, so they train on a share of the rows.
 _LATER_DRAFTS_ONE_IN = 4
 _QUERIES_AT_ONCE = 256
+# A head drafts only answers, but a prompt teaches it the language too.
+_PROMPT_WEIGHT = 0.25
 
 
 class UnrolledAttention(PagedAttention):
@@ -101,7 +103,8 @@ def loss_and_agreement(
         counts = rows.places[ahead] == rows.places[:count, :length] + step + 1
         logits = lm_head(output)
         entropies = jax.nn.logsumexp(logits, axis=-1) - (targets[ahead] * logits).sum(axis=-1)
-        loss += _LOSS_DECAY**step * entropies.mean(where=counts)
+        shares = counts * jnp.where(rows.is_answer[ahead], 1, _PROMPT_WEIGHT)
+        loss += _LOSS_DECAY**step * jnp.average(entropies, weights=shares)
         agrees = jnp.any(is_best[ahead][0] & (logits[0] == logits[0].max(axis=-1, keepdims=True)), axis=-1)
         agreement.append(jnp.mean(agrees, where=counts[0]))
     return loss, jnp.stack(agreement)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,12 @@ from tpu_spec.models.weights import LlamaWeights
 from tpu_spec.training.rows import Conversation, PackedBatch, lay_out, row_width, shuffled_rows
 from tpu_spec.training.states import target_states
 
-TOKENS_PER_STEP = 2048
 STEPS_PER_CHECKPOINT = 50
+_NUM_REPORTS = 5
 _LEARNING_RATE = 3e-3
 _WEIGHT_DECAY = 0.1
 _STATE_NOISE = 0.1
-_CONVERSATIONS_FOR_SCALES = 32
+CONVERSATIONS_FOR_SCALES = 32
 _AXIS = "rows"
 
 # (weights, embedding, lm_head, rows, states, a key for each row) -> the loss, and each draft's agreement
@@ -50,13 +50,15 @@ def fit(
     conversations: Sequence[Conversation],
     *,
     num_steps: int,
+    tokens_per_step: int,
     seed: int,
     checkpoint: Path,
     devices: Sequence[Any],
-) -> Any:
+) -> Iterator[tuple[int, Any]]:
+    """Yields the number of steps done and the weights, a few times on the way and then at the end."""
     mesh, whole, by_row = Mesh(np.array(devices), (_AXIS,)), PartitionSpec(), PartitionSpec(_AXIS)
     width = row_width(conversations)
-    num_rows = -(-max(TOKENS_PER_STEP // width, 1) // mesh.size) * mesh.size
+    num_rows = -(-max(tokens_per_step // width, 1) // mesh.size) * mesh.size
     target, lm_head = jax.device_put((teacher.weights, teacher.lm_head), NamedSharding(mesh, whole))
 
     def on_each_chip(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -66,7 +68,7 @@ def fit(
         return target_states(teacher.config, target, teacher.aux_layers, rows)
 
     states_of = functools.partial(jax.jit(on_each_chip(compute_states, (whole, by_row), by_row)), target)
-    scales = _scales(states_of, conversations[:_CONVERSATIONS_FOR_SCALES], num_rows, width)
+    scales = _scales(states_of, conversations[:CONVERSATIONS_FOR_SCALES], num_rows, width)
     optimizer = _optimizer(num_steps)
 
     def gradients_of(weights: Any, frozen: Any, rows: PackedBatch, states: jax.Array, keys: jax.Array) -> Any:
@@ -84,6 +86,9 @@ def fit(
         updates, optimizer_state = optimizer.update(gradients, optimizer_state, weights)
         return (step + 1, optax.apply_updates(weights, updates), optimizer_state), agreement
 
+    def for_serving(weights: Any) -> Any:
+        return weights._replace(fc=Linear(weights.fc.weight * scales.reshape(-1, 1)))
+
     state = _restore(checkpoint, (jnp.int32(0), weights, optimizer.init(weights)))
     state, done = jax.device_put(state, NamedSharding(mesh, whole)), int(state[0])
     source = itertools.islice(shuffled_rows(conversations, width, seed), done * num_rows, None)
@@ -91,13 +96,15 @@ def fit(
     with steps:
         for step in steps:
             rows = lay_out([*itertools.islice(source, num_rows)], width, np.random.default_rng([seed, step]))
+            jax.block_until_ready(state[0])  # only now, so that the device works while the rows are laid out
             state, agreement = train_step(state, (target.embedding, lm_head), rows, states_of(rows))
-            shares = " ".join(f"{share:.0%}" for share in agreement.tolist())
-            steps.set_postfix_str(f"drafts agree {shares}", refresh=False)
             if (step + 1) % STEPS_PER_CHECKPOINT == 0 or step + 1 == num_steps:
+                steps.set_postfix_str("drafts agree " + " ".join(f"{x:.0%}" for x in agreement.tolist()))
                 with write_atomically(checkpoint) as file:
                     np.savez(file, *jax.tree.leaves(state))
-    return state[1]._replace(fc=Linear(state[1].fc.weight * scales.reshape(-1, 1)))
+            if (step + 1) % -(-num_steps // _NUM_REPORTS) == 0 and step + 1 < num_steps:
+                yield step + 1, for_serving(state[1])
+    yield num_steps, for_serving(state[1])
 
 
 def _scales(
