@@ -45,6 +45,10 @@ ensure_environment() {
       "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt" \
         --editable "$root${extras:+[$extras]}" >&2
     fi
+    if [[ ,$extras, =~ ,(dev|tunix), ]]; then  # the extra has the few of its requirements that are used
+      "$folder/bin/python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt" \
+        --no-deps google-tunix >&2
+    fi
     echo "$stamp" >"$folder/installed"
   fi
 }
