@@ -101,6 +101,29 @@ class WeightReader:
         return size if isinstance(size, Split) else Split.whole(size, self.mesh)
 
 
+@dataclasses.dataclass(frozen=True)
+class ArrayReader(WeightReader):
+    """Arranges JAX arrays that have a checkpoint's names and shapes. Under `jax.jit` none visits the host."""
+
+    arrays: Mapping[str, jax.Array] = dataclasses.field(kw_only=True)
+
+    def _joined(self, lengths: Mapping[str, int | Split], *rest: int | Split, transpose: bool = True) -> Any:
+        def by_chip(array: jax.Array, sizes: tuple[int | Split, ...]) -> jax.Array:
+            """Puts an axis of chips before the one that is split, or for a whole array a first axis of 1."""
+            for axis, split in enumerate(sizes):
+                if isinstance(split, Split):
+                    places = np.array([[*x, *[split.size] * (split.width - len(x))] for x in split.parts])
+                    if np.array_equal(places.ravel(), np.arange(split.size)):
+                        return array.reshape(*array.shape[:axis], *places.shape, *array.shape[axis + 1 :])
+                    return jnp.take(array, places, axis, mode="fill", fill_value=0)
+            return array[None]
+
+        parts = [by_chip(self.arrays[name], (length, *rest)) for name, length in lengths.items()]
+        like = super()._joined(lengths, *rest, transpose=transpose)
+        joined = jnp.concatenate(parts, axis=1).astype(self.dtype)
+        return joined.reshape(like.shape[::-1]).T if transpose else joined.reshape(like.shape)
+
+
 def read_block(
     reader: WeightReader,
     config: LlamaConfig,
