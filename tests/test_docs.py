@@ -58,7 +58,7 @@ def tiny_checkpoints(tmp_path_factory):
 @pytest.mark.parametrize("page", [x for x in PAGES if python_blocks(x)], ids=name_of)
 def test_the_python_blocks_run(page, tiny_checkpoints, monkeypatch):
     blocks = python_blocks(page)
-    for package in ("torch", "transformers", "llguidance"):
+    for package in ("torch", "transformers", "llguidance", "tunix"):
         if any(re.search(rf"^(from|import) \S*\b{package}\b", block, re.MULTILINE) for block in blocks):
             pytest.importorskip(package)
     if jax.default_backend() == "cpu":
