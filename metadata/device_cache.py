@@ -19,6 +19,7 @@ class _Entry(NamedTuple):
     array: Any
     version: int  # when it was stored
     contents: bytes | None  # None for all zeros
+    num_bytes: int
 
 
 class DeviceCache:
@@ -57,7 +58,9 @@ class DeviceCache:
             }
             if missing:
                 for name, array in self._put(missing, device).items():
-                    entries[keys[name]] = _Entry(array, self._version_of(array), contents[name])
+                    entries[keys[name]] = _Entry(
+                        array, self._version_of(array), contents[name], missing[name].nbytes
+                    )
             arrays = {name: entries[key].array for name, key in keys.items()}
             for key in keys.values():
                 entries.move_to_end(key)
@@ -69,6 +72,6 @@ class DeviceCache:
         return bool(entry and entry.version == self._version_of(entry.array) and entry.contents == contents)
 
     def _evict(self, keep: int) -> None:
-        size = sum(entry.array.nbytes for entry in self._entries.values())
+        size = sum(entry.num_bytes for entry in self._entries.values())
         while len(self._entries) > keep and (len(self._entries) > _MAX_ENTRIES or size > _MAX_BYTES):
-            size -= self._entries.popitem(last=False)[1].array.nbytes
+            size -= self._entries.popitem(last=False)[1].num_bytes

@@ -1,5 +1,6 @@
 """Appends tokens to the history that penalties, bad words, budgets, limits and noise read, on the device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,7 @@ def append_tokens(
     token_ids = token_ids[:, None] if token_ids.ndim == 1 else token_ids
     is_counted, is_remembered = settings.has_penalties != 0, settings.num_bad_word_tokens > 0
 
+    @jax.jit  # so that both platforms share one trace
     def append(history: _History, token: jax.Array) -> tuple[_History, None]:
         ids, counts, num_distinct, recent, progress = history
         counted = is_counted & (token >= 0)
@@ -80,11 +82,18 @@ def append_tokens(
             progress.appended(token, thinking_tags),
         ), None
 
-    ids, counts, num_distinct, recent, progress = lax.cond(
-        jnp.any(is_counted | is_remembered | (settings.has_thinking_tags != 0)),
-        lambda history: lax.scan(append, history, token_ids.T)[0],
-        lambda history: history,
-        (ids, counts, settings.num_distinct_outputs, recent, Progress.of(settings)),
+    def append_all(history: _History, unroll: bool = False) -> _History:
+        return lax.scan(append, history, token_ids.T, unroll=unroll)[0]
+
+    def append_if_read(history: _History) -> _History:
+        is_read = is_counted | is_remembered | (settings.has_thinking_tags != 0)
+        return lax.cond(is_read.any(), append_all, lambda history: history, history)
+
+    # On a GPU a condition or a loop costs more than appending a few tokens does.
+    on_cuda = functools.partial(append_all, unroll=True) if 0 < token_ids.shape[1] <= 16 else append_if_read
+    history = (ids, counts, settings.num_distinct_outputs, recent, Progress.of(settings))
+    ids, counts, num_distinct, recent, progress = lax.platform_dependent(
+        history, cuda=on_cuda, default=append_if_read
     )
     num_added = (token_ids >= 0).sum(axis=1, dtype=jnp.int32)
     max_left = settings.max_tokens_left

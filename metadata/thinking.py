@@ -61,12 +61,13 @@ class Progress(NamedTuple):
         return cls(tags.num_thinking_tokens(tokens), *np.array(matches, np.uint32).view(np.int32))
 
     def appended(self, token: jax.Array, tags: jax.Array) -> Self:  # i32[B], or -1; `Tables.thinking_tags`
+        by_tag = tags.reshape(len(tags), 3, MAX_TAG_LENGTH)
+        bits = jnp.where(by_tag > 0, 1 << jnp.arange(MAX_TAG_LENGTH), 0)
+        places = jnp.where(by_tag == token[:, None, None] + 1, bits, 0).sum(axis=2)
+        last_bits = lax.shift_right_logical(bits.sum(axis=2), 1) + 1  # a tag's bits are its lowest
         num_tokens, *matches = self
-        is_complete = []
-        for index, tag in enumerate(jnp.split(tags, len(matches), axis=1)):
-            places = jnp.where(tag == token[:, None] + 1, 1 << jnp.arange(MAX_TAG_LENGTH), 0).sum(axis=1)
-            matches[index] = (matches[index] << 1 | 1) & places
-            is_complete.append(matches[index] >> ((tag > 0).sum(axis=1) - 1) & 1 != 0)
+        matches = [(word << 1 | 1) & places[:, index] for index, word in enumerate(matches)]
+        is_complete = [word & last_bits[:, index] != 0 for index, word in enumerate(matches)]
         opens, closes = is_complete[0], is_complete[1] | is_complete[2]
         num_tokens = jnp.where(closes, -1, jnp.where(opens, 0, num_tokens + (num_tokens >= 0)))
         counts = (token >= 0) & (tags[:, 0] > 0)

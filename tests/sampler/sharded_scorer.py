@@ -7,7 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
-from tests.sampler.test_scorer import assert_results, expected_results, random_case, results_in_jax
+from tests.sampler.test_scorer import (
+    as_on_an_accelerator,
+    assert_results,
+    expected_results,
+    random_case,
+    results_in_jax,
+)
 from tpu_spec import token_logprobs
 
 
@@ -66,6 +72,9 @@ if __name__ == "__main__" and sys.argv[1] == "jax":
         for has_masks in (False, True):
             in_jax(axis_type, has_masks)
     at_a_trainers_size()
+    jax.clear_caches()
+    jax.lax.platform_dependent = as_on_an_accelerator
+    in_jax(AxisType.Explicit, has_masks=True)
 elif __name__ == "__main__":
     import torch.distributed.tensor
 

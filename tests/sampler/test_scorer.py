@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests import oracle
-from tpu_spec import token_logprobs
+from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, processed_logits, sample, token_logprobs
 
 SHAPE, VOCAB = (2, 6), 301
 LIBRARIES = ["jax", "torch"]
@@ -71,6 +71,17 @@ def test_values_and_gradients_in_jax(has_masks, dtype):
     assert (expected[0] == -np.inf).sum() == has_masks
     with jax.numpy_rank_promotion("raise"):
         assert_results(jax.jit(results_in_jax)(jnp.asarray(logits, dtype), *others), expected, dtype)
+
+
+def as_on_an_accelerator(*arguments, cpu, default):
+    return default(*arguments)
+
+
+def test_the_gradient_as_accelerators_compute_it(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_on_an_accelerator)
+    case = random_case(has_masks=True)
+    with jax.disable_jit():  # or the CPU's trace would be reused
+        assert_results(results_in_jax(*case), expected_results(*case))
 
 
 def test_many_rows_score_as_each_does_alone():
@@ -133,6 +144,27 @@ def test_a_trainers_batch_needs_little_memory_beyond_its_logits_and_their_gradie
     loss = jax.value_and_grad(lambda x, ids, masks: token_logprobs(x, ids, 0.7, masks).mean())
     memory = jax.jit(loss).lower(logits, token_ids, masks).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * logits.size / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [8, pytest.param(1563, marks=pytest.mark.exhaustive)])  # 100,032 tokens
+def test_a_trainer_scores_every_token_of_a_bfloat16_rollout(real_logits, rounds):
+    rng, rollout = np.random.default_rng(2), jnp.asarray(real_logits)
+    same = rollout.astype(jnp.float32)
+    trainer = same + rng.normal(0, 0.1, same.shape).astype(np.float32)  # a few of bfloat16's steps
+    params = [
+        SamplingParams(temperature=0.8, top_k=64, top_p=0.95, seed=seed, logprobs=0) for seed in range(64)
+    ]
+    meta = TPUSupportedSamplingMetadata.from_params(params)
+    filtered_anew, num_lost = np.asarray(processed_logits(trainer, meta)), 0
+    for position in range(rounds):
+        out = sample(rollout, meta, position, logprobs_mode="processed", return_sampling_mask=True)
+        assert out.token_ids.min() >= 0
+        assert np.isfinite(token_logprobs(trainer, out.token_ids, 0.8, out.sampling_mask)).all()
+        scores = token_logprobs(same, out.token_ids, 0.8, out.sampling_mask)
+        np.testing.assert_allclose(scores, out.logprobs.sampled, rtol=0, atol=1e-5)
+        num_lost += np.isinf(filtered_anew[np.arange(64), out.token_ids]).sum()
+    assert num_lost > 0
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from jax import lax
 
 from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.metadata.jax_arrays import as_integers
+from tpu_spec.metadata.layout import bitmask_words
 
 _LARGEST_UNCHUNKED, _NUM_CHUNKS = 1 << 22, 32  # on a CPU
 
@@ -97,20 +98,31 @@ def _forward(logits: jax.Array, scale: jax.Array, token_ids: jax.Array, mask: ja
 def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
     """The slope along a logit is (whether it is the token's - its probability) * scale."""
     logits, scale, token_ids, mask, chosen, kept, best, log_mass = saved
-    counts = chosen != -jnp.inf
+    counts, dtype = chosen != -jnp.inf, logits.dtype
 
     def slopes(logits: jax.Array, ids: jax.Array, is_on: jax.Array) -> tuple[jax.Array, jax.Array]:
         gaps = logits.astype(jnp.float32) - best
         excess = jnp.where(is_on, ((ids == token_ids) - jnp.exp(gaps * scale - log_mass)) * weights, 0.0)
-        return excess * scale, jnp.where(excess != 0, excess * gaps, 0.0).sum(axis=-1, keepdims=True)
+        by_scale = jnp.where(excess != 0, excess * gaps, 0.0).sum(axis=-1, keepdims=True)
+        return (excess * scale).astype(dtype), by_scale
 
-    has_mask = False if mask is None else (mask >= 0).any(axis=-1, keepdims=True)
-    gradient, by_scale = slopes(logits, jnp.arange(logits.shape[-1]), counts & ~jnp.asarray(has_mask))
-    gradient = gradient.astype(logits.dtype)
-    if mask is not None:
+    every_id = jnp.arange(logits.shape[-1])
+    if mask is None:
+        return *slopes(logits, every_id, counts), None, None
+    has_mask = (mask >= 0).any(axis=-1, keepdims=True)
+
+    def by_scatter() -> tuple[jax.Array, jax.Array]:
+        of_all, by_scale = slopes(logits, every_id, counts & ~has_mask)
         of_kept, kept_by_scale = slopes(kept, mask, counts & has_mask)
-        gradient, by_scale = _put(gradient, mask, of_kept.astype(logits.dtype)), by_scale + kept_by_scale
-    return gradient, by_scale, None, None
+        return _added_at(of_all, mask, of_kept), by_scale + kept_by_scale
+
+    def by_bitmask() -> tuple[jax.Array, jax.Array]:
+        """A CPU would widen all of a bfloat16 gradient to scatter into it."""
+        words = jnp.zeros((*mask.shape[:-1], bitmask_words(len(every_id))), jnp.int32)
+        words = jnp.take(_added_at(words, mask >> 5, 1 << (mask & 31)), every_id >> 5, axis=-1, mode="clip")
+        return slopes(logits, every_id, counts & (~has_mask | (words >> (every_id & 31) & 1 != 0)))
+
+    return *lax.platform_dependent(cpu=by_bitmask, default=by_scatter), None, None
 
 
 _score.defvjp(_forward, _backward)
@@ -131,7 +143,8 @@ def _normaliser_in_chunks(logits: jax.Array, scale: jax.Array) -> tuple[jax.Arra
     def add_chunk(index: jax.Array, results: Any) -> Any:
         # It would widen all of a bfloat16 array to slice it. The barrier keeps the cast beside the slice.
         whole, start = lax.optimization_barrier((logits, index * size))
-        bits, own_scale = (lax.dynamic_slice_in_dim(x, start, size, axis) for x in (_bits(whole), scale))
+        bits = lax.bitcast_convert_type(whole, f"uint{8 * whole.dtype.itemsize}")
+        bits, own_scale = (lax.dynamic_slice_in_dim(x, start, size, axis) for x in (bits, scale))
         own = _normaliser(lax.bitcast_convert_type(bits, logits.dtype), own_scale)
         return jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, axis), results, own)
 
@@ -145,15 +158,7 @@ def _logits_at(logits: jax.Array, ids: jax.Array) -> jax.Array:  # [..., V], i32
     return jnp.where(ids < 0, -jnp.inf, jnp.where(ids < logits.shape[-1], found, jnp.nan))
 
 
-def _put(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:  # [..., V], [..., n] each
-    """Skips negative ids. It writes bits, since a CPU would widen all of a bfloat16 array to float32."""
-
-    def put_in_row(row: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-        return row.at[ids].set(values, mode="drop", wrap_negative_indices=False)
-
-    written = jnp.vectorize(put_in_row, signature="(v),(n),(n)->(v)")(_bits(array), ids, _bits(values))
-    return lax.bitcast_convert_type(written, array.dtype)
-
-
-def _bits(array: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+@functools.partial(jnp.vectorize, signature="(v),(n),(n)->(v)")
+def _added_at(row: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    """Skips negative ids."""
+    return row.at[ids].add(values, mode="drop", wrap_negative_indices=False)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tpu_spec.sampler import scorer
-from tpu_spec.torch.devices import is_tensor
+from tpu_spec.torch import tensors
 
 
 def token_logprobs(
@@ -24,7 +24,7 @@ def token_logprobs(
             them. The softmax is then over those alone, and a token outside them scores -inf with no
             gradient. A row with no ids stands for the whole vocabulary.
     """
-    if not is_tensor(logits):
+    if not tensors.is_tensor(logits):
         return scorer.token_logprobs(logits, token_ids, temperature, sampling_mask)
     from tpu_spec.torch import scorer_autograd
 

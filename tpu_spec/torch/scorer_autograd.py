@@ -5,22 +5,25 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
 
-from tpu_spec.sampler.scorer import check_shapes, checked_temperature
+from tpu_spec.sampler import scorer
 from tpu_spec.torch import tensors
 
 _CHUNK_SIZE = 1 << 23  # logits that are in float32 at one time
 
 
 def token_logprobs(logits: Tensor, token_ids: Any, temperature: Any, sampling_mask: Any) -> Tensor:
+    if tensors.is_torchax(logits.device):
+        return _ScoreInJax.apply(logits, token_ids, temperature, sampling_mask)
     if not logits.is_floating_point():
         raise ValueError(f"logits must hold floats, not {logits.dtype}.")
     token_ids = _ids("token_ids", token_ids, logits.device)
     mask = None if sampling_mask is None else _ids("sampling_mask", sampling_mask, logits.device)
-    temperature = checked_temperature(temperature)
-    check_shapes(logits, token_ids, temperature, mask)
+    temperature = scorer.checked_temperature(temperature)
+    scorer.check_shapes(logits, token_ids, temperature, mask)
     if not isinstance(temperature, Tensor):
         temperature = tensors.to_device("temperature", temperature, logits.device)
     temperature = temperature.to(logits.device, torch.float32)
@@ -116,6 +119,31 @@ class _Score(torch.autograd.Function):
             gradient.scatter_add_(-1, places, torch.where(is_own, of_kept, 0.0))
             by_scale += kept_by_scale
         return gradient, by_scale if wants_scale else None, None, None, None
+
+
+class _ScoreInJax(torch.autograd.Function):
+    """torchax's tensors hold JAX arrays, which its trainers mostly differentiate with `jax.grad`."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        logits, token_ids, temperature, mask = (
+            tensors.to_jax("Each tensor", x) if isinstance(x, Tensor) else x for x in arguments
+        )
+        temperature = scorer.checked_temperature(temperature)
+
+        def score(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+            return scorer.token_logprobs(logits, token_ids, temperature, mask)
+
+        if not any(context.needs_input_grad):
+            return tensors.as_torchax(score(logits, temperature))
+        logprobs, context.pull_back = jax.vjp(score, logits, temperature)
+        return tensors.as_torchax(logprobs)
+
+    @staticmethod
+    def backward(context: Any, weights: Any) -> tuple[Tensor, None, Tensor | None, None]:
+        by_logits, by_temperature = context.pull_back(weights.jax())
+        by_temperature = tensors.as_torchax(by_temperature) if context.needs_input_grad[2] else None
+        return tensors.as_torchax(by_logits), None, by_temperature, None
 
 
 def _mass(logits: Tensor, best: Tensor, scale: Tensor) -> Tensor:
