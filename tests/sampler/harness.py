@@ -113,6 +113,8 @@ def random_request(rng, vocab_size, *, may_force=False, **fixed):
     }
     chosen = {name: value for name, value in extras.items() if rng.random() < 0.5}
     fields = random_filters(rng, vocab_size) | chosen
+    if fields.get("logprobs") and fields["seed"] % 2 and "logprobs" not in fixed:
+        fields["logprob_token_ids"] = (fields["seed"] // 2 - np.arange(fields["logprobs"])) % vocab_size
     if may_force and rng.random() < 0.2:
         fields |= {
             "trace_decode_token_ids": rng.choice(vocab_size, 9),

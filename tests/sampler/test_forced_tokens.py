@@ -6,8 +6,15 @@ import pytest
 
 from tests import oracle
 from tests.sampler import harness
-from tests.sampler.harness import DRAFTS, INF, ROWS, TAGS, VOCAB
-from tpu_spec import SamplingParams, Status, ThinkingTags, processed_logits, sample, verify
+from tests.sampler.harness import DRAFTS, ROWS, TAGS, VOCAB
+from tpu_spec import (
+    SamplingParams,
+    ThinkingTags,
+    TPUSupportedSamplingMetadata,
+    processed_logits,
+    sample,
+    verify,
+)
 from tpu_spec.metadata.sampling_metadata import packed_of, settings_of
 
 NO_GRAMMAR = np.full((ROWS, DRAFTS + 1, 1), -1, np.int32)
@@ -74,39 +81,7 @@ def test_processed_logits_match_the_oracle():
     assert num_forced > 50
 
 
-def test_a_forced_token_overrides_every_mask_and_leaves_raw_logprobs_alone(implementation):
-    obstacles = [
-        {},
-        {"allowed_token_ids": [1]},
-        {"bad_words_token_ids": [[5]]},
-        {"min_tokens": 9, "stop_token_ids": [5]},
-        {"logit_bias": {5: -INF, 1: 100}},
-        {"top_k": 1, "top_p": 0.1, "min_p": 1, "repetition_penalty": 9},
-        {"temperature": 0},
-    ]
-    params = [SamplingParams(thinking_token_budget=1, logprobs=1, **fields) for fields in obstacles]
-    params.append(SamplingParams(trace_decode_token_ids=[0, 5], logit_bias={5: -INF}, logprobs=1))
-    history = {
-        "prompt_token_ids": [[5, 2, 3]] * ROWS,
-        "output_token_ids": [[0]] * ROWS,
-        "thinking_tags": TAGS,
-    }
-    out = harness.run_sample([RISING] * ROWS, params, implementation, grammars=[[1]] * ROWS, **history)
-    assert out.token_ids.tolist() == [5] * ROWS
-    np.testing.assert_allclose(out.logprobs.sampled, oracle.log_softmax(RISING)[5], atol=1e-5)
-    assert (out.logprobs.rank.tolist(), out.logprobs.top_token_ids[:, 0].tolist()) == (
-        [7] * ROWS,
-        [11] * ROWS,
-    )
-
-
-def test_a_forced_token_that_the_model_rules_out_fails_its_row(implementation):
-    params = [SamplingParams(trace_decode_token_ids=[1])] * 2
-    out = harness.run_sample([[0, -INF], [harness.NAN, 0]], params, implementation)
-    assert out.status.tolist()[:2] == [Status.NO_TOKEN_LEFT, Status.NAN_LOGITS]
-
-
-@pytest.mark.parametrize("method", ["coupled", "rejection"])
+@pytest.mark.parametrize("method", ["coupled", pytest.param("rejection", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     ("budget", "prompt", "drafts", "expected"),
     [
@@ -162,6 +137,27 @@ def test_speculation_writes_the_tokens_of_a_run_without_it(implementation):
         assert outputs == [row[row >= 0].tolist() for row in expected]
     assert num_forced > 40
     assert num_closed_in_drafts > 3
+
+
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("pallas", marks=pytest.mark.exhaustive)], indirect=True
+)
+@pytest.mark.slow
+def test_flat_rows_in_small_pieces_are_forced_as_in_the_reference(implementation):
+    rng, count, vocab_size = np.random.default_rng(3), 19, 4501
+    tags = ThinkingTags(start=[31], end=[4500], forced_end=[4096, 63, 4500])
+    params = [SamplingParams(seed=seed, thinking_token_budget=seed % 3) for seed in range(count - 4)]
+    params += [SamplingParams(trace_decode_token_ids=[4096, 63, 4500, 7][:n]) for n in (1, 2, 3, 4)]
+    history = {"prompt_token_ids": [[31, 0]] * count, "thinking_tags": tags}
+    meta = TPUSupportedSamplingMetadata.from_params(params, count, vocab_size, **history)
+    starts = np.cumsum([0, *rng.choice([1, 3, 4, 4], count)])
+    arguments = rng.normal(size=(4 * count, vocab_size)).astype("f"), [tags.forced_end] * count, meta
+    actual, expected = (
+        verify(*arguments, cu_num_logits=starts, max_chunk_bytes=1, implementation=name).token_ids
+        for name in (implementation, "reference")
+    )
+    np.testing.assert_array_equal(actual, expected)
+    assert (expected[:, 2] == 4500).sum() > 5
 
 
 def test_a_budget_needs_tags_that_fit():

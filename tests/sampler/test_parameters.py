@@ -5,7 +5,7 @@ import pytest
 
 from tests import oracle
 from tests.sampler import harness
-from tests.sampler.harness import ROWS, VOCAB
+from tests.sampler.harness import ROWS, TAGS, VOCAB
 from tpu_spec import (
     Capacities,
     SamplingParams,
@@ -116,8 +116,42 @@ def test_a_history_that_overflows_fails_only_the_request_that_needs_it():
     assert (out.token_ids.tolist(), out.status.tolist()) == ([-1, 0], [Status.HISTORY_FULL, 0])
 
 
-def assert_logprobs(actual, row, token, expected, count):
-    order = [i for i in np.lexsort((np.arange(len(expected)), -expected))[:count] if expected[i] > -np.inf]
+def test_a_forced_token_overrides_every_mask_and_leaves_raw_logprobs_alone(implementation):
+    rising = np.arange(VOCAB) / 4
+    obstacles = [
+        {},
+        {"allowed_token_ids": [1]},
+        {"bad_words_token_ids": [[5]]},
+        {"min_tokens": 9, "stop_token_ids": [5]},
+        {"logit_bias": {5: -np.inf, 1: 100}},
+        {"top_k": 1, "top_p": 0.1, "min_p": 1, "repetition_penalty": 9},
+        {"temperature": 0},
+    ]
+    params = [SamplingParams(thinking_token_budget=1, logprobs=1, **fields) for fields in obstacles]
+    params.append(SamplingParams(trace_decode_token_ids=[0, 5], logit_bias={5: -np.inf}, logprobs=1))
+    history = {
+        "prompt_token_ids": [[5, 2, 3]] * ROWS,
+        "output_token_ids": [[0]] * ROWS,
+        "thinking_tags": TAGS,
+    }
+    out = harness.run_sample([rising] * ROWS, params, implementation, grammars=[[1]] * ROWS, **history)
+    assert out.token_ids.tolist() == [5] * ROWS
+    np.testing.assert_allclose(out.logprobs.sampled, oracle.log_softmax(rising)[5], atol=1e-5)
+    assert (out.logprobs.rank.tolist(), out.logprobs.top_token_ids[:, 0].tolist()) == (
+        [7] * ROWS,
+        [11] * ROWS,
+    )
+
+
+def test_a_forced_token_that_the_model_rules_out_fails_its_row(implementation):
+    params = [SamplingParams(trace_decode_token_ids=[1])] * 2
+    out = harness.run_sample([[0, -np.inf], [np.nan, 0]], params, implementation)
+    assert out.status.tolist()[:2] == [Status.NO_TOKEN_LEFT, Status.NAN_LOGITS]
+
+
+def assert_logprobs(actual, row, token, expected, request):
+    best = np.lexsort((np.arange(len(expected)), -expected))[: request.logprobs]
+    order = list(request.logprob_token_ids or best[expected[best] > -np.inf])
     width = actual.top_token_ids.shape[1]
     assert actual.top_token_ids[row].tolist() == harness.padded(order, -1, width)
     np.testing.assert_allclose(
@@ -140,7 +174,7 @@ def test_logprobs_match_the_oracle(implementation, mode):
             with np.errstate(divide="ignore"):
                 processed = np.log(oracle.probabilities(logits[row], request, **history))
             expected = oracle.log_softmax(logits[row]) if mode == "raw" else processed
-            assert_logprobs(out.logprobs, row, int(out.token_ids[row]), expected, request.logprobs)
+            assert_logprobs(out.logprobs, row, int(out.token_ids[row]), expected, request)
 
 
 def test_top_logprobs_of_a_wide_row_break_ties_by_id():
@@ -150,9 +184,7 @@ def test_top_logprobs_of_a_wide_row_break_ties_by_id():
     params = [SamplingParams(logprobs=count, seed=0) for count in (32, 20, 5)]
     out = sample(logits, TPUSupportedSamplingMetadata.from_params(params, 3), [0, 0, 0])
     for row, request in enumerate(params):
-        assert_logprobs(
-            out.logprobs, row, int(out.token_ids[row]), oracle.log_softmax(logits[row]), request.logprobs
-        )
+        assert_logprobs(out.logprobs, row, int(out.token_ids[row]), oracle.log_softmax(logits[row]), request)
 
 
 def test_logprobs_of_an_infinite_logit_are_not_nan():
