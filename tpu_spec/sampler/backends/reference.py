@@ -1,4 +1,4 @@
-"""The definition of `sample` and `verify`, in float64 NumPy.
+"""The definition of `sample` and `verify`, in NumPy: float64 from the adjusted logits on.
 
 It shares only the noise with the other back ends. It takes one request at a time, sorts, and is not meant for
 serving.
@@ -95,29 +95,29 @@ def masked_logits(
 def adjusted_logits(
     logits: np.ndarray, request: UnpackedRequest, drafts: list[int], grammar: np.ndarray | None
 ) -> np.ndarray:
-    """Applies masks, bias and penalties. `drafts` are outputs that the history does not hold yet."""
-    settings, tables, logits = (
-        request.settings,
-        request.tables,
-        masked_logits(logits, request, drafts, grammar),
-    )
+    """Applies masks, bias and penalties. `drafts` are outputs that the history does not hold yet.
+
+    This is in float32, step for step as in the other back ends. Under a penalty of 1.1, 16.5 comes within a
+    rounding of 15, and their order may decide which of them top-k keeps.
+    """
+    settings, tables = request.settings, request.tables
+    logits = masked_logits(logits, request, drafts, grammar).astype(np.float32)
     for token, bias in zip(tables.bias_ids[: settings.num_biases], tables.bias_values, strict=False):
         if token < len(logits):
             logits[token] = -np.inf if bias == -np.inf else logits[token] + bias
     if settings.has_penalties:
-        counts = np.zeros(len(logits))
+        counts = np.zeros_like(logits)
         for token, count in _output_counts(request, drafts).items():
             counts[token : token + 1] = count
         is_seen = _bits(tables.in_prompt, len(logits), beyond=False) | (counts > 0)
-        repeated = np.where(
-            logits > 0, logits / settings.repetition_penalty, logits * settings.repetition_penalty
-        )
-        logits = np.where(is_seen, repeated, logits)
-        logits -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
+        penalty = np.float32(settings.repetition_penalty)
+        logits = np.where(is_seen, logits * np.where(logits > 0, 1 / penalty, penalty), logits)
+        generated = logits - settings.frequency_penalty * counts - settings.presence_penalty
+        logits = np.where(counts > 0, generated, logits)
     if settings.min_tokens_left > len(drafts):
         held_back = np.where(np.isin(np.arange(len(logits)), request.stop_token_ids), -np.inf, logits)
         logits = held_back if held_back.max() > -np.inf else logits
-    return logits
+    return logits.astype(np.float64)
 
 
 def kept_set(logits: np.ndarray, settings: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ def _penalise(logits: jax.Array, settings: Settings, tables: Tables) -> jax.Arra
 
     def repeated(logit: jax.Array) -> jax.Array:
         # A GPU's division is not exact, so a row without the penalty must not go through it.
-        return jnp.where((logit > 0) & (repetition != 1), logit / repetition, logit * repetition)
+        return jnp.where((logit > 0) & (repetition != 1), logit * (1 / repetition), logit * repetition)
 
     def generated(logit: jax.Array, token_id: jax.Array, count: jax.Array) -> jax.Array:
         word = jnp.take_along_axis(prompt_words, token_id // 32, axis=1, mode="clip")
