@@ -42,6 +42,7 @@ LONG_MODULES = [
     "test_sharded",
     "test_docs",
     "test_exactness",
+    "test_tunix",
     "test_parallel",
     "test_engine",
     "test_hard_rows",

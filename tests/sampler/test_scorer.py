@@ -147,24 +147,22 @@ def test_a_trainers_batch_needs_little_memory_beyond_its_logits_and_their_gradie
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounds", [8, pytest.param(1563, marks=pytest.mark.exhaustive)])  # 100,032 tokens
+@pytest.mark.parametrize("rounds", [3, pytest.param(391, marks=pytest.mark.exhaustive)])  # 100,096 tokens
 def test_a_trainer_scores_every_token_of_a_bfloat16_rollout(real_logits, rounds):
-    rng, rollout = np.random.default_rng(2), jnp.asarray(real_logits)
-    same = rollout.astype(jnp.float32)
-    trainer = same + rng.normal(0, 0.1, same.shape).astype(np.float32)  # a few of bfloat16's steps
-    params = [
-        SamplingParams(temperature=0.8, top_k=64, top_p=0.95, seed=seed, logprobs=0) for seed in range(64)
-    ]
-    meta = TPUSupportedSamplingMetadata.from_params(params)
-    filtered_anew, num_lost = np.asarray(processed_logits(trainer, meta)), 0
+    best_ids = np.sort(np.argsort(-real_logits.astype(np.float32))[:, :512])  # top-k keeps no other
+    rng, rollout = np.random.default_rng(2), np.tile(np.take_along_axis(real_logits, best_ids, 1), (4, 1))
+    fields = {"temperature": 0.8, "top_k": 64, "top_p": 0.95, "logprobs": 0}
+    meta = TPUSupportedSamplingMetadata.from_params([SamplingParams(seed=i, **fields) for i in range(256)])
+    same, num_lost = rollout.astype(np.float32), 0
     for position in range(rounds):
         out = sample(rollout, meta, position, logprobs_mode="processed", return_sampling_mask=True)
+        trainer = same + rng.normal(0, 0.1, same.shape).astype(np.float32)  # about a step of bfloat16
         assert out.token_ids.min() >= 0
         assert np.isfinite(token_logprobs(trainer, out.token_ids, 0.8, out.sampling_mask)).all()
         scores = token_logprobs(same, out.token_ids, 0.8, out.sampling_mask)
         np.testing.assert_allclose(scores, out.logprobs.sampled, rtol=0, atol=1e-5)
-        num_lost += np.isinf(filtered_anew[np.arange(64), out.token_ids]).sum()
-    assert num_lost > 0
+        num_lost += np.isinf(np.asarray(processed_logits(trainer, meta))[np.arange(256), out.token_ids]).sum()
+    assert num_lost > 0  # as a trainer that filters anew would find
 
 
 @pytest.mark.slow

@@ -162,11 +162,11 @@ def test_flat_rows_in_small_chunks_give_the_dense_result(method):
             positions,
             grammar_bitmask=flat(masks),
             cu_num_logits=cu_num_logits,
-            max_chunk_bytes=170_000,
+            max_chunk_bytes=330_000,
             **shared,
         )
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), ragged, dense)
-    assert chunks.rows_per_chunk(170_000, VOCAB, meta, DRAFTS + 1) == 8
+    assert chunks.rows_per_chunk(330_000, VOCAB, meta, DRAFTS + 1) == 8
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def _forward(logits: jax.Array, scale: jax.Array, token_ids: jax.Array, mask: ja
 
 
 @in_32_bits
-def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+def _backward(saved: Any, weights: jax.Array) -> tuple[Any, ...]:
     """The slope along a logit is (whether it is the token's - its probability) * scale."""
     logits, scale, token_ids, mask, chosen, kept, best, log_mass = saved
     counts, dtype = chosen != -jnp.inf, logits.dtype
