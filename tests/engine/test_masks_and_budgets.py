@@ -56,11 +56,15 @@ def engine(compiled):
         yield engine
 
 
-def plain_text(prompt, params):
+def plain_loop():
     """One token a step."""
     tags = ThinkingTags(start=START, end=END)
     sizes = {"vocab_size": VOCAB, "max_model_len": 64, "max_num_seqs": 1, "num_speculative_tokens": 0}
-    loop = SpeculativeLoop(None, thinking_tags=tags, **sizes)
+    return SpeculativeLoop(None, thinking_tags=tags, **sizes)
+
+
+def plain_text(prompt, params):
+    loop = plain_loop()
     loop.add(0, prompt, params)
     while loop.is_running():
         loop.step(LOGITS[loop.inputs().token_ids])
@@ -99,7 +103,7 @@ def test_the_host_copies_only_as_much_of_a_mask_as_is_used(engine, monkeypatch, 
     monkeypatch.setattr(jax, "device_get", lambda x: copied.append(x) or device_get(x))
     engine.generate([[20]], SamplingParams(top_k=top_k, max_tokens=1))
     leaves = jax.tree.leaves(copied[:-1])  # the last is the idle call that was dispatched ahead
-    assert sum(x.shape[-1] for x in leaves if x.ndim == 4) - 2 * Capacities.max_logprobs == width
+    assert sum(x.shape[-1] for x in leaves if x.ndim == 4) == width
 
 
 @pytest.mark.slow
@@ -204,3 +208,13 @@ def test_a_loop_names_what_it_cannot_honour(fields):
     loop = SpeculativeLoop(NgramProposer(), vocab_size=VOCAB, max_model_len=8)
     with pytest.raises(ValueError, match=next(iter(fields))):
         loop.add(0, [1], SamplingParams(**fields))
+
+
+@pytest.mark.slow
+def test_a_loop_follows_a_trace_and_scores_the_ids_that_were_named():
+    loop = plain_loop()
+    loop.add(0, [20], SamplingParams(trace_decode_token_ids=[5, 6], logprob_token_ids=[9, 8]))
+    results = [loop.step(LOGITS[loop.inputs().token_ids]) for _ in range(2)]
+    assert (loop.output(0), results[1].logprobs.top_token_ids[0, 0, :3].tolist()) == ([5, 6], [9, 8, -1])
+    difference = np.subtract(*results[1].logprobs.top_logprobs[0, 0, :2].tolist())
+    assert difference == pytest.approx(LOGITS[5, 9] - LOGITS[5, 8], abs=1e-4)

@@ -186,7 +186,8 @@ def test_each_call_is_dispatched_before_the_last_is_read(engine, monkeypatch):
     dispatched, lead, decode, device_get = [], [], Runner.decode, jax.device_get
 
     def read(report):
-        lead.extend(len(dispatched) - 1 - i for i, earlier in enumerate(dispatched) if earlier is report)
+        calls = [i for i, earlier in enumerate(dispatched) if earlier.next_drafts is report.next_drafts]
+        lead.extend(len(dispatched) - 1 - i for i in calls)
         return device_get(report)
 
     monkeypatch.setattr(Runner, "decode", lambda *args: dispatched.append(decode(*args)) or dispatched[-1])

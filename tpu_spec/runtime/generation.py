@@ -15,7 +15,6 @@ from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.grammar import RequestGrammar
 from tpu_spec.runtime.outputs import Completion, StreamUpdate, TokenLogprobs
-from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.text.text_stream import TextStream
 
 _ERRORS = {
@@ -79,7 +78,7 @@ class Generation:
 
     def roll_back(self) -> None:
         num_tokens, self._num_target_steps, drafted, accepted, *ending = self.published
-        self._drafted, self._accepted = np.array([drafted, accepted], int)
+        self._drafted, self._accepted = list(drafted), list(accepted)
         self._finish_reason, self._error = ending
         for per_token in (self.token_ids, self._logprobs, self._masks, self._weights_versions):
             del per_token[num_tokens:]
@@ -93,7 +92,7 @@ class Generation:
 
     @property
     def progress(self) -> Progress:
-        counts = tuple(self._drafted.tolist()), tuple(self._accepted.tolist())
+        counts = tuple(self._drafted), tuple(self._accepted)
         return Progress(
             len(self.token_ids), self._num_target_steps, *counts, self._finish_reason, self._error
         )
@@ -138,36 +137,39 @@ class Generation:
     def record_prompt_logprobs(self, positions: range, logprobs: Logprobs) -> None:
         """Row i of `logprobs` is for the token that follows `positions[i]`."""
         if self.prompt_logprobs and (first := self.first_position_to_score) is not None:
-            wanted = range(first, min(positions.stop, len(self.prompt) - 1))
-            self.prompt_logprobs += [_entry(logprobs, place - positions.start) for place in wanted]
+            wanted = np.arange(first, min(positions.stop, len(self.prompt) - 1)) - positions.start
+            self.prompt_logprobs += _entries(logprobs, (wanted,), self.params.prompt_logprobs or 0)
 
-    def record(self, steps: VerifyOutput, stats: EngineStats | None = None, weights_version: int = 0) -> None:
-        """Takes this sample's part of a report: NumPy arrays with a leading axis of steps."""
-        for step in np.flatnonzero(steps.num_sampled | steps.status).tolist():
+    def record(self, steps: VerifyOutput, row: int, weights_version: int = 0) -> None:
+        """Takes this sample's row of a report: NumPy arrays with a leading axis of steps."""
+        fields = steps.token_ids, steps.num_sampled, steps.num_rejected, steps.status
+        by_step = zip(*(field[:, row].tolist() for field in fields), strict=True)
+        num_before = len(self.token_ids)
+        for token_ids, num_sampled, num_rejected, status in by_step:
             if self.is_finished:  # by a stop string, which the device cannot see
                 break
-            num_sampled, num_before = int(steps.num_sampled[step]), len(self.token_ids)
-            for place in range(num_sampled):
-                if not self.is_finished:
-                    self._add_token(steps, (step, place), weights_version)
-            num_drafted = num_sampled + int(steps.num_rejected[step]) - 1
-            num_accepted = max(num_sampled - 1, 0)
+            for token_id in token_ids[:num_sampled]:
+                if self._finish_reason is None:
+                    self._add_token(token_id)
             self._num_target_steps += num_sampled > 0
-            self._drafted[:num_drafted] += 1
-            self._accepted[:num_accepted] += 1
-            if stats:
-                stats.count_step(num_drafted, num_accepted, len(self.token_ids) - num_before)
-            if steps.status[step] and not self.is_finished:
-                self._end_on(Status(int(steps.status[step])))
-
-    def _add_token(self, steps: VerifyOutput, at: tuple[int, int], weights_version: int) -> None:
-        self.token_ids.append(token_id := int(steps.token_ids[at]))
-        self._weights_versions.append(weights_version)
+            for position in range(num_sampled + num_rejected - 1):
+                self._drafted[position] += 1
+                self._accepted[position] += position < num_sampled - 1
+            if status and not self.is_finished:
+                self._end_on(Status(status))
+        num_new = len(self.token_ids) - num_before
+        self._weights_versions += [weights_version] * num_new
+        if self.params.logprobs is None and not self._keeps_masks:
+            return
+        step_ids, places = np.nonzero(steps.token_ids[:, row] >= 0)
+        at = step_ids[:num_new], row, places[:num_new]
         if self.params.logprobs is not None:
-            self._logprobs.append(_entry(steps.logprobs, at))
+            self._logprobs += _entries(steps.logprobs, at, self.params.logprobs)
         if steps.sampling_mask is not None:
-            kept = steps.sampling_mask[at]
-            self._masks.append(kept[kept >= 0].tolist())
+            self._masks += [kept[kept >= 0].tolist() for kept in steps.sampling_mask[at]]
+
+    def _add_token(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
         if self._stops_at(token_id, len(self.token_ids)):
             self._finish_reason = "stop"
         elif len(self.token_ids) == self.params.max_tokens:
@@ -218,8 +220,8 @@ class Generation:
             finish_reason=self._finish_reason,
             error=self._error,
             num_target_steps=self._num_target_steps,
-            drafted_by_position=self._drafted.tolist(),
-            accepted_by_position=self._accepted.tolist(),
+            drafted_by_position=self._drafted[:],
+            accepted_by_position=self._accepted[:],
             cumulative_logprob=None if self.params.logprobs is None else total,
             stop_reason=self._stop_reason(),
             seed=self._seed,
@@ -243,13 +245,14 @@ class Generation:
             return self.fail(f"The grammar failed: {error}")
 
 
-def _entry(logprobs: Logprobs, at: Any) -> TokenLogprobs:
-    top = zip(logprobs.top_token_ids[at].tolist(), logprobs.top_logprobs[at].tolist(), strict=True)
-    return TokenLogprobs(
-        logprob=float(logprobs.sampled[at]),
-        rank=int(logprobs.rank[at]),
-        top={token: logprob for token, logprob in top if token >= 0},
-    )
+def _entries(logprobs: Logprobs, at: tuple[Any, ...], num_top: int) -> list[TokenLogprobs]:
+    """`at` picks the entries along the leading axes."""
+    tops = (x[..., :num_top][at].tolist() for x in (logprobs.top_token_ids, logprobs.top_logprobs))
+    fields = zip(logprobs.sampled[at].tolist(), logprobs.rank[at].tolist(), *tops, strict=True)
+    return [
+        TokenLogprobs(logprob=logprob, rank=rank, top={x: y for x, y in zip(*top, strict=True) if x >= 0})
+        for logprob, rank, *top in fields
+    ]
 
 
 @contextlib.contextmanager

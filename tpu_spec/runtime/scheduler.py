@@ -15,7 +15,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from tpu_spec.core.results import VerifyOutput
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.runtime.auto_k import AutoK, Choice
 from tpu_spec.runtime.blocks import BlockAllocator
@@ -329,8 +328,10 @@ class Scheduler:
     def _read(self, num_calls: int) -> None:
         for _ in range(num_calls):
             rows, on_device, choice = self._unread.popleft()
-            if on_device.prompt_logprobs and not any(row.scored for row in rows):
+            if not any(row.scored for row in rows):
                 on_device = on_device._replace(prompt_logprobs=None)
+            if all(row.running.generation.params.logprobs is None for row in rows):
+                on_device = on_device._replace(steps=dataclasses.replace(on_device.steps, logprobs=None))  # type: ignore[arg-type]
             report = on_device.on_host()
             self._stats.num_fallback_rows += int(report.num_fallbacks)
             if choice:
@@ -344,19 +345,20 @@ class Scheduler:
     def _read_row(self, report: Report, index: int, row: _Row) -> None:
         running, generation = row.running, row.running.generation
         running.max_unread -= row.max_tokens
-        running.next_drafts = [token for token in report.next_drafts[index].tolist() if token >= 0]
+        if generation.grammar:
+            running.next_drafts = [token for token in report.next_drafts[index].tolist() if token >= 0]
         if row.scored:
             scores = jax.tree.map(operator.itemgetter(index), report.prompt_logprobs)
             generation.record_prompt_logprobs(row.scored, scores)
-        if row.max_tokens:
-            steps = jax.tree.map(operator.itemgetter((slice(None), index)), report.steps)
-            if not self._retries_without_the_cache(running, steps):
-                generation.record(steps, self._stats, self.weights_version)
-                self._publish(generation)
+        if row.max_tokens and not self._retries_without_the_cache(
+            running, report.steps.status.item(0, index)
+        ):
+            generation.record(report.steps, index, self.weights_version)
+            self._publish(generation)
 
-    def _retries_without_the_cache(self, running: _Running, steps: VerifyOutput) -> bool:
+    def _retries_without_the_cache(self, running: _Running, first_status: int) -> bool:
         """Attention can spread a NaN to the earlier tokens of a chunk, whose blocks another sample shares."""
-        if steps.status[0] != Status.NAN_LOGITS:
+        if first_status != Status.NAN_LOGITS:
             return False
         self._blocks.forget(running.block_keys)
         if running.num_cached:
@@ -367,10 +369,19 @@ class Scheduler:
     def _publish(self, generation: Generation) -> None:
         update, progress = self.requests[generation.request_id].take_update(generation), generation.progress
         self._updates.append((generation, progress, update))  # from here on an interrupt does not undo it
-        generation.published = progress
+        before, generation.published = generation.published, progress
+        self._count(before, progress)
         if progress.finish_reason:
             for running in [x for x in self._running.values() if x.generation is generation]:
                 self._vacate(running)
             self._stats.num_finished[progress.finish_reason] += 1
         if update.output:
             del self.requests[generation.request_id]
+
+    def _count(self, before: Progress, now: Progress) -> None:
+        stats = self._stats
+        stats.num_output_tokens += now.num_tokens - before.num_tokens
+        stats.num_target_steps += now.num_target_steps - before.num_target_steps
+        for position in range(len(now.drafted)):
+            stats.drafted_by_position[position] += now.drafted[position] - before.drafted[position]
+            stats.accepted_by_position[position] += now.accepted[position] - before.accepted[position]

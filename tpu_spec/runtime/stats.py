@@ -37,10 +37,3 @@ class EngineStats:
         """Of the drafts made at each position, the share that was emitted."""
         pairs = zip(self.accepted_by_position, self.drafted_by_position, strict=True)
         return [accepted / max(drafted, 1) for accepted, drafted in pairs]
-
-    def count_step(self, num_drafted: int, num_accepted: int, num_tokens: int) -> None:
-        self.num_output_tokens += num_tokens
-        self.num_target_steps += num_tokens > 0
-        for position in range(num_drafted):
-            self.drafted_by_position[position] += 1
-            self.accepted_by_position[position] += position < num_accepted

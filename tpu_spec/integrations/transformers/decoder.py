@@ -183,10 +183,10 @@ class TorchDecoder:
 
 
 def _record(result: VerifyOutput, running: list[Generation | None]) -> None:
-    on_host = jax.tree.map(tensors.to_numpy, result)
+    on_host = jax.tree.map(lambda x: tensors.to_numpy(x)[None], result)
     for row, generation in enumerate(running):
         if generation is not None:
-            generation.record(jax.tree.map(lambda x, row=row: x[row : row + 1], on_host))
+            generation.record(on_host, row)
 
 
 def _max_length(max_model_len: int | None, contexts: list[int | None]) -> int:
