@@ -9,9 +9,9 @@ from torchax.interop import jax_jit
 
 from tests.integrations import drafting
 from tests.integrations.test_torch import MASKS, random_logits, requests
-from tests.sampler import harness
+from tests.sampler import harness, test_scorer
 from tests.sampler.harness import ROWS
-from tpu_spec import processed_logits, recompile_guard, sample, verify
+from tpu_spec import processed_logits, recompile_guard, sample, token_logprobs, verify
 from tpu_spec.torch import tensors
 
 
@@ -52,6 +52,15 @@ def test_a_step_gives_what_it_gives_in_jax_and_other_requests_compile_nothing(wr
     compare(1)
     with recompile_guard():
         compare(2)
+
+
+def test_the_scorer_has_gradients():
+    case = logits, token_ids, temperature, masks, weights = test_scorer.random_case(has_masks=True)
+    logits, temperature = (torch.tensor(x).to("jax").requires_grad_() for x in (logits, temperature))
+    values = token_logprobs(logits, torch.tensor(token_ids).to("jax"), temperature, masks)
+    values.backward(torch.tensor(weights).to("jax"))
+    results = [x.detach().cpu() for x in (values, logits.grad, temperature.grad)]
+    test_scorer.assert_results(results, test_scorer.expected_results(*case))
 
 
 def test_a_head_takes_and_gives_tensors(tmp_path):
