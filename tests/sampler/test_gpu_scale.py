@@ -1,12 +1,14 @@
 """Checks that need a GPU's size and speed."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests import oracle
-from tests.sampler.harness import GREEDY
+from tests.sampler.harness import GREEDY, TAGS
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample
 from tpu_spec.bench import workloads
 
@@ -59,3 +61,13 @@ def test_the_benchmarks_cases_give_the_references_results(case, has_masks):
         )
         for ours, theirs in zip(jax.tree.leaves(drawn), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-4)
+
+
+def test_the_automatic_choice_is_triton_with_masks_and_a_budget():
+    params = [SamplingParams(top_k=50, thinking_token_budget=0, logprob_token_ids=[2, 3])] * 8
+    history = {"prompt_token_ids": [[2, 3]] * 8, "thinking_tags": TAGS}
+    meta = TPUSupportedSamplingMetadata.from_params(params, 8, 151_936, **history)
+    run = jax.jit(functools.partial(sample, return_sampling_mask=True))
+    logits = jnp.zeros((8, 151_936), jnp.bfloat16)
+    assert "triton_kernel_call_ffi" in run.lower(logits, meta).as_text()
+    assert run(logits, meta).sampling_mask[:, :2].tolist() == [[TAGS.forced_end[0], -1]] * 8

@@ -64,6 +64,19 @@ def test_listed_ids_and_greedy_rows_are_scored_in_each_mode(mode):
         assert expected.logprobs.top_token_ids[0].tolist() == listed[0]
 
 
+def test_penalties_round_as_the_references_do_since_that_can_decide_a_tie():
+    rng = np.random.default_rng(0)
+    ids = rng.choice(VOCAB, 128, replace=False)
+    request = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2}
+    history = {"prompt_token_ids": [ids[:64]], "output_token_ids": [np.repeat(ids[32:], np.arange(96) % 10)]}
+    meta = seeded(
+        rng, [request | {"logprob_token_ids": ids}], capacities=Capacities(max_logprobs=128), **history
+    )
+    run = functools.partial(sample, random_logits(rng, 1), meta, logprobs_mode="processed_logits")
+    ours, theirs = (run(implementation=name).logprobs.top_logprobs for name in ("triton", "reference"))
+    np.testing.assert_array_equal(ours, theirs)
+
+
 # The spread of the logits, the request, and the size of its kept set where that is known.
 MASK_CASES = [
     (3, {"top_k": 50, "top_p": 0.95, "logprobs": 2}, None),  # a ranked list

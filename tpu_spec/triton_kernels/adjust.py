@@ -5,6 +5,7 @@ Each stage reads what other threads wrote in the one before, hence the barriers.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tpu_spec.metadata import layout
 from tpu_spec.triton_kernels.batch import (
@@ -16,8 +17,8 @@ from tpu_spec.triton_kernels.batch import (
     row_of,
     setting,
 )
-from tpu_spec.triton_kernels.noise import LANES, SPAN
-from tpu_spec.triton_kernels.ranking import INF, MINUS_INF
+from tpu_spec.triton_kernels.noise import IS_INTERPRETED, LANES, SPAN
+from tpu_spec.triton_kernels.ranking import MINUS_INF
 from tpu_spec.triton_kernels.row import (
     Row,
     banned,
@@ -73,10 +74,15 @@ def _is_in(row: Row, span: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _repeated(slot: Slot, logits: tl.tensor) -> tl.tensor:
+def _repetition_factors(slot: Slot) -> tl.tuple:
+    """For a positive logit and for any other. Keep it out of wide loops, which its exact division splits."""
     penalty = float_setting(slot, "repetition_penalty")
-    # A GPU's division is not exact, so a request without the penalty must not go through it.
-    return tl.where(logits > tl.where(penalty != 1, 0.0, INF), logits / penalty, logits * penalty)
+    return tl.div_rn(1.0, penalty), penalty
+
+
+@triton.jit
+def _repeated(logits: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    return logits * tl.where(logits > 0, factors[0], factors[1])
 
 
 @triton.jit
@@ -88,7 +94,7 @@ def _in_prompt(batch: Batch, slot: Slot, token_ids: tl.tensor, is_wanted: tl.ten
 @triton.jit
 def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     disallowed, prompts = batch.tables.disallowed, batch.tables.in_prompt
-    start = span * SPAN
+    start, factors = span * SPAN, _repetition_factors(slot)
     while start < span * SPAN + SPAN:
         logits = load_run(row, start, _RUN_HEIGHT, False)
         in_prompt = bits_of_run(row_of(prompts, slot.request), prompts.stride, start, _RUN_HEIGHT, 0)
@@ -97,7 +103,7 @@ def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> 
                 row_of(disallowed, slot.request), disallowed.stride, start, _RUN_HEIGHT, -1
             )
             logits = tl.where(is_banned, banned(logits), logits)
-        logits = tl.where(in_prompt, _repeated(slot, logits), logits)
+        logits = tl.where(in_prompt, _repeated(logits, factors), logits)
         tl.store(row.scratch.adjusted + ids_of_run(start, _RUN_HEIGHT), logits, eviction_policy="evict_first")
         start += _RUN_HEIGHT * LANES
 
@@ -125,7 +131,8 @@ def _leave_only(batch: Batch, slot: Slot, row: Row, span: tl.tensor, forced: tl.
     """Frees a forced token from the grammar and the allowed ids, and bans all the others."""
     is_here = _is_in(row, span, forced)
     logit = tl.load(row.logits + forced, is_here, 0.0).to(tl.float32)
-    logit = tl.where(_in_prompt(batch, slot, forced, is_here), _repeated(slot, logit), logit)
+    repeated = _repeated(logit, _repetition_factors(slot))
+    logit = tl.where(_in_prompt(batch, slot, forced, is_here), repeated, logit)
     start = span * SPAN
     while (forced >= 0) & (start < span * SPAN + SPAN):
         ids = tl.multiple_of(start, _ENTRIES) + tl.arange(0, _ENTRIES)
@@ -147,7 +154,8 @@ def _add_bias(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
         logits = tl.load(row.logits + ids, is_due, 0.0).to(tl.float32)
         is_banned = (bias == MINUS_INF) | (tl.load(row.scratch.adjusted + ids, is_due, 0.0) == MINUS_INF)
         logits = tl.where(is_banned, banned(logits), logits + bias)
-        logits = tl.where(_in_prompt(batch, slot, ids, is_due), _repeated(slot, logits), logits)
+        repeated = _repeated(logits, _repetition_factors(slot))
+        logits = tl.where(_in_prompt(batch, slot, ids, is_due), repeated, logits)
         tl.store(row.scratch.adjusted + ids, logits, is_due)
         start += _ENTRIES
 
@@ -157,10 +165,12 @@ def _penalise(
     batch: Batch, slot: Slot, row: Row, ids: tl.tensor, counts: tl.tensor, is_due: tl.tensor
 ) -> None:
     logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
-    logits = tl.where(_in_prompt(batch, slot, ids, is_due), logits, _repeated(slot, logits))
-    logits = (
-        logits - float_setting(slot, "frequency_penalty") * counts - float_setting(slot, "presence_penalty")
-    )
+    repeated = _repeated(logits, _repetition_factors(slot))
+    logits = tl.where(_in_prompt(batch, slot, ids, is_due), logits, repeated)
+    per_use = -float_setting(slot, "frequency_penalty") * counts
+    # A plain sum would be fused with a product, and round unlike the reference's.
+    logits = logits + per_use if IS_INTERPRETED else libdevice.add_rn(logits, per_use)
+    logits -= float_setting(slot, "presence_penalty")
     tl.debug_barrier()  # several warps may hold one entry, and all must have read it
     tl.store(row.scratch.adjusted + ids, logits, is_due)
 
