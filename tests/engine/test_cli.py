@@ -48,6 +48,10 @@ EVERY_FLAG = {
     "logprobs": "2",
     "prompt_logprobs": "1",
     "n": "3",
+    "logprob_token_ids": "[7, 8]",
+    "thinking_token_budget": "0",
+    "truncate_prompt_tokens": "-1",
+    "repetition_detection": '{"max_pattern_size": 2, "min_count": 3}',
 }
 
 
@@ -60,18 +64,16 @@ def test_every_sampling_flag_reaches_the_engine(target, monkeypatch):
 
     monkeypatch.setattr(Engine, "add_request", add_request)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in EVERY_FLAG.items()]
-    assert (
-        main(
-            ["generate", f"--model={target}", *flags, "--stop=a", "--stop=b", "--ignore-eos", "--json", "Hi"]
-        )
-        == 130
-    )
-    fields = {name: json.loads(value) for name, value in EVERY_FLAG.items()} | {
-        "stop": ["a", "b"],
-        "ignore_eos": True,
-    }
-    assert seen == [(True, SamplingParams(**fields))]
-    assert fields.keys() == {field.name for field in dataclasses.fields(SamplingParams)}
+    flags += ["--stop=a", "--stop=b", "--bad-words=c", "--bad-words=d"]
+    flags += ["--ignore-eos", "--no-skip-special-tokens", "--include-stop-str-in-output"]
+    for given in (flags, ["--trace-decode-token-ids=5,6"]):  # which goes with few of the others
+        assert main(["generate", f"--model={target}", *given, "--json", "Hi"]) == 130
+    fields = {name: json.loads(value) for name, value in EVERY_FLAG.items()}
+    fields |= {"stop": ["a", "b"], "bad_words": ["c", "d"]}
+    fields |= {"ignore_eos": True, "skip_special_tokens": False, "include_stop_str_in_output": True}
+    trace = {"trace_decode_token_ids": [5, 6]}
+    assert seen == [(True, SamplingParams(**fields)), (True, SamplingParams(**trace))]
+    assert (fields | trace).keys() == {field.name for field in dataclasses.fields(SamplingParams)}
 
 
 @pytest.mark.slow
@@ -127,6 +129,10 @@ def test_version(capsys):
         (["--top-p=2"], "top_p"),
         (["--logprobs=1"], "--json"),
         (["--n=2"], "--json"),
+        (["--logprob-token-ids=5"], "--json"),
+        (["--return-sampling-mask"], "--json"),
+        (["--chat-template-kwargs=[1]"], "chat_template_kwargs"),
+        (["--grammar=missing.lark"], "missing.lark"),
         (["--raw", '--chat-template-kwargs={"a": 1}'], "chat_template_kwargs"),
         (["--max-model-len=5"], "max_model_len"),
         (["--capacities=[]"], "--capacities"),
@@ -255,7 +261,9 @@ def test_every_engine_flag_reaches_the_engines_that_bench_compares(target, head,
     command = ["bench", "generate", f"--model={target}", "--draft", "suffix", f"suffix+{head}"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     command += ['--draft-config={"a": 1}', '--capacities={"max_logprobs": 3}', "--cache-dir=kept"]
+    command += ["--return-sampling-mask", '--thinking-tags=["<", ">"]']
     assert main([*command, "--no-enable-prefix-caching"]) == 0
+    given |= {"return_sampling_mask": True, "thinking_tags": ["<", ">"]}
     given |= {"capacities": Capacities(max_logprobs=3), "enable_prefix_caching": False}
     given |= {"cache_dir": "kept", "draft_config": {"a": 1}}
     assert seen == [
@@ -263,8 +271,7 @@ def test_every_engine_flag_reaches_the_engines_that_bench_compares(target, head,
         given | {"draft": "suffix"},
         given | {"draft": ["suffix", str(head)]},
     ]
-    without_flags = {"max_queue_len", "return_sampling_mask", "thinking_tags"}
-    assert {field.name for field in dataclasses.fields(EngineConfig)} - given.keys() == without_flags
+    assert {field.name for field in dataclasses.fields(EngineConfig)} - given.keys() == {"max_queue_len"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

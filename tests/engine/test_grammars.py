@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from tests.engine import tiny
 from tpu_spec import Engine, SamplingParams
 from tpu_spec.text.tokenizer import Tokenizer
 
-JsonSchemaGrammar = pytest.importorskip("tpu_spec.integrations.llguidance").JsonSchemaGrammar
+llguidance = pytest.importorskip("tpu_spec.integrations.llguidance")
+JsonSchemaGrammar = llguidance.JsonSchemaGrammar
 pytestmark = pytest.mark.slow
 
 SCHEMA = {
@@ -66,6 +68,43 @@ def test_ignore_eos_pads_whole_json_with_end_tokens(engine):
 
 def test_a_grammar_that_the_other_rules_leave_no_way_through_is_an_error(engine):
     assert "left no token" in run(engine, stop_token_ids=engine.tokenizer.encode(":")).error
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "pattern", "num_texts"),
+    [
+        ("ChoiceGrammar", ["", "a", "ab", '🍵\n"'], '|a|ab|🍵\n"', 4),
+        ("ChoiceGrammar", [f"{i}." for i in range(20_000)], r"[0-9]{1,5}\.", 20),
+        ("RegexGrammar", "[a-c]{2}/[0-9]", "[a-c]{2}/[0-9]", 15),
+        ("EbnfGrammar", 'root ::= "(" root ")" | "a"', r"a|\(a\)|\({2,}a\){2,}", 3),
+        ("EbnfGrammar", 'start: ("a" | "b") /[0-9]/', "[ab][0-9]", 8),
+    ],
+    ids=["choice", "many choices", "regex", "gbnf", "lark"],
+)
+def test_choices_regexes_and_grammars_give_whole_texts_of_theirs(engine, kind, source, pattern, num_texts):
+    samples = run(
+        engine, getattr(llguidance, kind)(engine, source), n=32, temperature=9, logit_bias=None
+    ).outputs
+    assert all(re.fullmatch(pattern, x.text) and x.finish_reason == "stop" for x in samples)
+    assert len({x.text for x in samples}) >= num_texts
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "named"),
+    [
+        ("ChoiceGrammar", [], "at least one"),
+        ("ChoiceGrammar", "yes", "choice must be a list"),
+        ("ChoiceGrammar", ["a", 1], "Each choice"),
+        ("RegexGrammar", "(", "unclosed group"),
+        ("RegexGrammar", "\ud800", "Unicode"),
+        ("EbnfGrammar", "root ::= x", "'x' not found"),
+        ("EbnfGrammar", "start: x", 'unknown name: "x"'),
+    ],
+    ids=ascii,
+)
+def test_a_faulty_choice_regex_or_grammar_is_refused_with_its_cause(engine, kind, source, named):
+    with pytest.raises(ValueError, match=named):
+        getattr(llguidance, kind)(engine, source)
 
 
 def test_one_grammar_serves_many_requests(engine):

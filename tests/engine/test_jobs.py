@@ -47,6 +47,14 @@ OPENAI = {
     "user": "u",
     "seed": 4,
 }
+TEXT_FIELDS = {
+    "skip_special_tokens": False,
+    "include_stop_str_in_output": True,
+    "bad_words": ["xy"],
+    "truncate_prompt_tokens": 3,
+    "repetition_detection": {"max_pattern_size": 2, "min_count": 4},
+    "logprob_token_ids": [5, 6],
+}
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +187,7 @@ def test_openai_requests_give_the_results_of_plain_lines(engine, job):
     assert [result.pop("custom_id", None) for result in results[:4]] == [None, None, "request-1", None]
     for openai, own in zip(results[::2], results[1::2], strict=True):
         assert (openai["error"], len(openai["token_ids"]) > 4) == (None, True)
-        assert tiny.without(openai, "index", "fingerprint", "custom_id") == tiny.without(
+        assert tiny.without(openai, "index", "fingerprint", "custom_id", "response") == tiny.without(
             own, "index", "fingerprint"
         )
 
@@ -199,6 +207,122 @@ def test_every_way_to_give_a_schema_constrains_the_output(job):
     ]
     *results, any_object = job([{"prompt": "a", "seed": 0} | way for way in ways])
     assert ({result["text"] for result in results}, any_object["text"][0]) == ({'"xy"'}, "{")
+
+
+def test_every_way_to_give_a_choice_a_regex_or_a_grammar_holds_and_replaces_the_flags(job):
+    pytest.importorskip("llguidance")
+    Path("g.lark").write_bytes('start: "f"\r\n'.encode("utf-8-sig"))
+    ways = [
+        way
+        for name, value in {"choice": ["xy"], "regex": "x[y]", "grammar": 'root ::= "x" "y"'}.items()
+        for way in ({name: value}, {f"guided_{name}": value}, {"structured_outputs": {name: value}})
+    ]
+    lines = [{"prompt": "a"} | way for way in ways]
+    lines += [*map(batch_line, lines), {"prompt": "a"}]
+    for flag in ("--choice=f", "--regex=f", "--grammar=g.lark"):
+        assert [result["text"] for result in job(lines, flag)] == ["xy"] * 18 + ["f"]
+        job.output.unlink()
+
+
+def test_the_fields_of_text_give_the_engines_output_from_any_form_of_line_or_from_flags(engine, job):
+    fields = TEXT_FIELDS | {"seed": 5, "max_tokens": 30, "allowed_token_ids": [1, 90, 91]}
+    (expected,) = engine.generate("Hello", SamplingParams(**fields))
+    assert ("<s>" in expected.text, expected.finish_reason, len(expected.prompt_token_ids)) == (
+        True,
+        "repetition",
+        3,
+    )
+    line = {"prompt": "Hello" * 99} | fields
+    spelt = {"skip_special_tokens": "no", "truncate_prompt_tokens": "3", "logprobs": 0}
+    results = job([line | {"raw": True}, batch_line(line | spelt, "/v1/completions")])
+    job.output.unlink()
+    flags = [
+        "--no-skip-special-tokens",
+        "--bad-words=xy",
+        "--truncate-prompt-tokens=3",
+        "--logprob-token-ids=5,6",
+    ]
+    flags.append(f"--repetition-detection={json.dumps(fields['repetition_detection'])}")
+    from_flags, chat = job(
+        [tiny.without(line, *TEXT_FIELDS) | {"raw": True}, {"prompt": "a" * 999, "logprobs": 1}], *flags
+    )
+    names = ("prompt_token_ids", "text", "finish_reason", "stop_reason", "seed")
+    for result in (*results, from_flags):
+        assert [result[name] for name in names] == [getattr(expected, name) for name in names]
+        assert (result["cumulative_logprob"], [*result["logprobs"][0]["top"]]) == (
+            pytest.approx(expected.cumulative_logprob),
+            ["5", "6"],
+        )
+        assert not result.keys() & {"weights_versions", "sampling_mask"}
+    assert (engine.tokenizer.decode(chat["prompt_token_ids"]), len(chat["logprobs"][0]["top"])) == ("t: ", 1)
+
+
+def test_openais_own_types_parse_each_batch_result(engine, job):
+    types = pytest.importorskip("openai.types")
+    chat, completions = pytest.importorskip("openai.types.chat"), "/v1/completions"
+    looping = {"allowed_token_ids": [90], "repetition_detection": {"max_pattern_size": 1, "min_count": 2}}
+    hello = {"prompt": "Hello", "seed": 1, "logprobs": 2, "max_tokens": 12}
+    lines = [
+        batch_line(OPENAI | {"n": 2, "max_completion_tokens": 20}),
+        batch_line(OPENAI | {"logprob_token_ids": [90, 1]} | looping),
+        batch_line({"messages": OPENAI["messages"], "logit_bias": {tiny.EOS: 100}}),
+        batch_line(hello | {"allowed_token_ids": [1, 90, 91, 92], "stop": "z"}, completions),
+        batch_line(hello | {"return_tokens_as_token_ids": True}, completions),
+        batch_line(hello | {"top_p": 2}, completions),
+        batch_line(hello | {"allowed_token_ids": [5], "bad_words_token_ids": [[5, 5]]}, completions),
+        batch_line({}, "/v1/embeddings"),
+        OPENAI,
+    ]
+    *results, bare = job(lines)
+    responses = [result["response"] for result in results]
+    assert [x["status_code"] for x in responses] == [200] * 5 + [400, 500, 400]
+    assert ("response" in bare, len({x["request_id"] for x in responses})) == (False, 8)
+    kinds = [chat.ChatCompletion] * 3 + [types.Completion] * 2
+    bodies = [
+        kind.model_validate(x["body"], strict=True) for kind, x in zip(kinds, responses[:5], strict=True)
+    ]
+    for result in results[5:]:
+        assert (
+            types.ErrorObject.model_validate(result["response"]["body"]["error"]).message == result["error"]
+        )
+    for body, result in zip(bodies, results[:5], strict=True):
+        num_read, num_written = (
+            len(result["prompt_token_ids"]),
+            sum(map(len, tokens(result.get("outputs", [result])))),
+        )
+        assert body.usage.to_dict() == {
+            "prompt_tokens": num_read,
+            "completion_tokens": num_written,
+            "total_tokens": num_read + num_written,
+        }
+
+    two, looped, ended, stopped, by_ids = (body.choices for body in bodies)
+    for choice, sample in zip(two, results[0]["outputs"], strict=True):
+        content = choice.logprobs.content
+        spelt = b"".join(
+            bytes(x.bytes or ())
+            for x, token in zip(content, sample["token_ids"], strict=True)
+            if token > tiny.EOS
+        )
+        assert choice.message.content == sample["text"] == spelt.decode(errors="replace")
+        assert [(x.logprob, [y.logprob for y in x.top_logprobs]) for x in content] == [
+            (x["logprob"], [*x["top"].values()]) for x in sample["logprobs"]
+        ]
+    assert (looped[0].finish_reason, looped[0].stop_reason) == ("length", "repetition_detected")
+    assert [x.token for x in looped[0].logprobs.content[0].top_logprobs] == ["x", "<s>"]
+    assert (ended[0].finish_reason, ended[0].message.content, ended[0].logprobs) == ("stop", "", None)
+    logprobs = stopped[0].logprobs
+    assert (stopped[0].stop_reason, "".join(logprobs.tokens).replace("<s>", "")) == (
+        "z",
+        stopped[0].text + "z",
+    )
+    assert logprobs.text_offset == [
+        len("".join(logprobs.tokens[:i]).replace("<s>", "")) for i in range(len(logprobs.tokens))
+    ]
+    assert [
+        top[x] for top, x in zip(logprobs.top_logprobs, logprobs.tokens, strict=True)
+    ] == logprobs.token_logprobs
+    assert by_ids[0].logprobs.tokens == [f"token_id:{x}" for x in results[4]["token_ids"]]
 
 
 def test_several_samples_and_prompt_logprobs_are_in_the_result_only_if_asked_for(engine, job):
@@ -254,10 +378,28 @@ def test_a_released_versions_job_resumes_with_a_seed_for_each_line_and_no_new_de
     write_defaults(temperature=0.6)
     assert_refused(job, capsys, "--generation-config vllm", lines, "--seed=1")
     resumed = job(lines, "--seed=1", "--generation-config=vllm")
+    assert all(x["fingerprint"] == fresh[x["index"]]["fingerprint"] for x in map(json.loads, finished))
     assert (len(finished), job.output.read_bytes().startswith(b"".join(finished))) == (3, True)
     assert tokens(resumed[2:]) == tokens(fresh[2:])
     assert resumed[0]["token_ids"] == resumed[1]["token_ids"] != fresh[0]["token_ids"]
     assert job(lines, "--seed=1", "--generation-config=vllm") == resumed
+
+
+def test_fields_that_are_now_parameters_leave_a_released_jobs_fingerprints_as_they_were(engine, job):
+    """d16adfa wrote the file. It took these fields only at their defaults, and so refused the last line."""
+    pytest.importorskip("llguidance")
+    folder = Path(__file__).with_name("old_results")
+    lines, old = ((folder / f"d16adfa_vllm_fields{x}.jsonl").read_bytes() for x in ("_input", ""))
+    Path("schema.json").write_text('{"enum": ["xy"]}')
+    flags = ["--ignore-eos", "--stop=a", "--json-schema=schema.json"]
+    fresh = job(lines, *flags)
+    job.output.write_bytes(old)
+    before, stored = num_run(engine), sorted(map(json.loads, old.splitlines()), key=lambda x: x["index"])
+    *kept, retried = job(lines, *flags)
+    assert (kept, num_run(engine) - before, retried["error"]) == (stored[:-1], 1, None)
+    assert [(x["fingerprint"], x["text"]) for x in kept] == [
+        (x["fingerprint"], x["text"]) for x in fresh[:-1]
+    ]
 
 
 def test_each_line_has_its_own_seed_and_minus_one_is_none(engine, job):
@@ -399,6 +541,8 @@ def test_fuzzed_lines_give_results_or_errors_that_name_a_cause(job):
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "maxItems": 1}}}
     with_schema = {"prompt": "a", "response_format": schema}
     seeds = [sampling, sampling, OPENAI, batch_line(OPENAI), tool_call("{}"), with_schema, *REQUESTS]
+    seeds += [batch_line({"prompt": "a"} | TEXT_FIELDS, "/v1/completions")]
+    seeds += [{"prompt": "a", "structured_outputs": {"choice": ["a"]}}, {"prompt": "a", "regex": "a"}]
     lines = []
 
     @fuzzing.seeded(600)
@@ -454,6 +598,8 @@ def test_a_job_never_writes_into_what_is_not_its_own(job, capsys):
         ("sampling flags", LINES[0], "--top-k=3"),
         ("--dtype float32", LINES[0], "--dtype=bfloat16"),
         ("--logprobs-mode raw", LINES[0], "--dtype=float32", "--logprobs-mode=processed"),
+        ("without --return-sampling-mask", LINES[0], "--return-sampling-mask"),
+        ("--thinking-tags null", LINES[0], "--thinking-tags=[]"),
         ("no requests", "\n"),
         ("both", LINES[0], f"--input={job.output}"),
     ]:

@@ -124,6 +124,9 @@ def test_parts_and_keys_that_the_template_names_reach_it(prompt_of):
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"structured_outputs": {"json": SCHEMA, "regex": "a"}}, "regex"),
         ({"structured_outputs": {}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "whitespace_pattern"),
+        ({"guided_choice": ["a"], "regex": "a"}, "both guided_choice and regex"),
+        ({"logprob_token_ids": [5], "logprobs": False}, "logprob_token_ids"),
         ({"extra_body": {"id": 1}}, "'id'"),
         ({"extra_body": {"extra_body": {"top_k": 1}}}, "'extra_body'"),
         ({"raw": True}, "raw"),
@@ -139,9 +142,9 @@ def test_no_key_at_any_depth_is_dropped_unread(prompt_of, fields, named):
 @pytest.mark.parametrize(
     "field",
     [
-        {"bad_words": ["a"]},
-        {"truncate_prompt_tokens": 5},
-        {"guided_regex": "a"},
+        {"echo": True},
+        {"truncation_side": "right"},
+        {"structural_tag": "a"},
         {"add_special_tokens": True},
     ],
     ids=json.dumps,

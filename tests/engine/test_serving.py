@@ -140,7 +140,8 @@ def test_a_soak_with_aborts_nans_and_too_few_blocks(engine):
     assert after.num_cached_tokens - before.num_cached_tokens > 4 * SOAK_REQUESTS
     assert (after.num_free_blocks, after.num_waiting, after.num_running) == (24, 0, 0)
     assert (compiles, after.num_compiles) == ([], 0)
-    assert {name: count - before.num_finished[name] for name, count in after.num_finished.items()} == reasons
+    finished = {name: count - before.num_finished[name] for name, count in after.num_finished.items()}
+    assert finished == {"repetition": 0, **reasons}
     assert after.num_output_tokens - before.num_output_tokens == num_tokens
     # One object or array kept for each request would show.
     assert (memory[-1] - memory[0] < [SOAK_REQUESTS / 2, 1]).all()

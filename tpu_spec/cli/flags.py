@@ -68,6 +68,12 @@ def add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-steps", type=int, metavar="N", help="steps on the device per host call (default 8)")
     add("--implementation", choices=IMPLEMENTATIONS, help="the sampler (default: the device's fastest)")
     add("--logprobs-mode", choices=LOGPROBS_MODES, help="default raw")
+    add("--return-sampling-mask", action="store_const", const=True, help="give each token's kept set")
+    add(
+        "--thinking-tags",
+        **JSON_VALUE,
+        help='default \'["<think>", "</think>"]\' if they are tokens; [] for none',
+    )
     add("--capacities", **JSON_VALUE, help="room per request, as in '{\"max_logprobs\": 64}'")
     add("--cache-dir", metavar="FOLDER", help="for compiled programs (default ~/.cache/tpu-spec)")
     add("--tensor-parallel-size", type=int, metavar="N", help="chips to spread the model over (default 1)")
@@ -83,7 +89,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     by_type: dict[Any, dict[str, Any]] = {
         float: {"type": float, "metavar": "X"},
         int: {"type": int, "metavar": "N"},
-        bool: {"action": "store_const", "const": True},
+        bool: {"action": argparse.BooleanOptionalAction},
         str: {"action": "append", "metavar": "TEXT"},
         Sequence[int]: {"type": _ids, "metavar": "IDS"},
     }
@@ -94,12 +100,10 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def join_hosts(arguments: argparse.Namespace) -> None:
     """Waits for the other hosts, if there are any. It must come before JAX uses a device."""
-    given = [
-        value is not None for value in (arguments.coordinator, arguments.num_processes, arguments.process_id)
-    ]
-    if not any(given):
+    names = ("coordinator", "num_processes", "process_id")
+    if not (values := given(arguments, names)):
         return
-    if not all(given):
+    if len(values) < len(names):
         raise ValueError("--coordinator, --num-processes and --process-id go together. Give all three.")
     if not re.fullmatch(r".+:\d+", arguments.coordinator):
         raise ValueError(f"--coordinator must be HOST:PORT, not {arguments.coordinator!r}.")
@@ -110,7 +114,7 @@ def join_hosts(arguments: argparse.Namespace) -> None:
 
 def engine_options(arguments: argparse.Namespace, *, needs_draft: bool = True) -> dict[str, Any]:
     """Returns the keyword arguments of `Engine.from_pretrained`."""
-    options = _given(arguments, [*(x.name for x in dataclasses.fields(EngineConfig)), *_LOADING_OPTIONS])
+    options = given(arguments, [*(x.name for x in dataclasses.fields(EngineConfig)), *_LOADING_OPTIONS])
     if "capacities" in options:
         known = [field.name for field in dataclasses.fields(Capacities)]
         if not isinstance(options["capacities"], dict) or options["capacities"].keys() - known:
@@ -140,12 +144,12 @@ def parse_k(text: str) -> int | str:
 
 def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the fields of `SamplingParams` that were given, once they are known to be valid."""
-    fields = _given(arguments, PARAMETERS)
+    fields = given(arguments, PARAMETERS)
     SamplingParams(**fields)
     return fields
 
 
-def _given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 

@@ -16,13 +16,12 @@ from tpu_spec.jobs.identity import JobIdentity
 from tpu_spec.jobs.job import run_job
 from tpu_spec.jobs.json_lines import to_json
 from tpu_spec.jobs.request import read_request
-from tpu_spec.metadata.params import PARAMETERS
-from tpu_spec.models.checkpoint import read_json
+from tpu_spec.models.checkpoint import read_json, read_text
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.devices import check_same_on_every_host
 from tpu_spec.runtime.engine import Engine
 
-_ONLY_IN_JSON = ("logprobs", "n", "prompt_logprobs")
+_ONLY_IN_JSON = ("logprobs", "logprob_token_ids", "n", "prompt_logprobs", "return_sampling_mask")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +41,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the template's variables, as in '{\"enable_thinking\": false}'",
     )
     add("--json", action="store_true", help="print one JSON object when done")
-    add("--json-schema", type=Path, metavar="FILE", help="write JSON that follows this schema")
+    constraint = parser.add_mutually_exclusive_group().add_argument
+    constraint("--json-schema", type=Path, metavar="FILE", help="write JSON that follows this schema")
+    constraint(
+        "--choice", action="append", metavar="TEXT", help="write one of these texts; repeat it for each"
+    )
+    constraint("--regex", metavar="PATTERN", help="write a text that matches this")
+    constraint("--grammar", type=Path, metavar="FILE", help="write a text of this GBNF or Lark grammar")
     flags.add_engine_flags(parser)
     flags.add_sampling_flags(parser)
 
@@ -55,6 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         fields["chat_template_kwargs"] = variables
     if arguments.json_schema:
         fields["json_schema"] = read_json(arguments.json_schema)
+    if arguments.grammar:
+        fields["grammar"] = read_text(arguments.grammar)
+    fields |= flags.given(arguments, ("choice", "regex"))
     flags.join_hosts(arguments)
     if jax.process_count() > 1 and arguments.tensor_parallel_size != jax.device_count():
         raise ValueError(f"{jax.process_count()} hosts need --tensor-parallel-size {jax.device_count()}.")
@@ -75,7 +83,7 @@ def _load(model: str, options: dict[str, Any]) -> Engine:
 
 def _answer_prompt(arguments: argparse.Namespace, fields: dict[str, Any], options: dict[str, Any]) -> None:
     for name in () if arguments.json else _ONLY_IN_JSON:
-        if fields.get(name) not in (None, PARAMETERS[name].default):
+        if (value := getattr(arguments, name)) is not None and (name, value) != ("n", 1):
             raise ValueError(f"--{name.replace('_', '-')} shows only in the output of --json. Add that flag.")
     if arguments.output:
         raise ValueError("--output takes the results of --input. For one prompt, redirect standard output.")

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from tpu_spec.jobs.json_lines import Line
-from tpu_spec.jobs.openai_request import from_openai, without_nulls
+from tpu_spec.jobs.json_lines import Line, without_nulls
+from tpu_spec.jobs.openai_request import from_openai
 from tpu_spec.jobs.results import Earlier, RunSettings
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.models.generation_config import sampling_defaults
@@ -34,6 +34,8 @@ class JobIdentity:
         return RunSettings(
             dtype=resolve_dtype(options.get("dtype"), jax.default_backend()).name,
             logprobs_mode=options.get("logprobs_mode", EngineConfig.logprobs_mode),
+            return_sampling_mask=options.get("return_sampling_mask", False),
+            thinking_tags=json.dumps(options.get("thinking_tags")),
             model=self.model,
             checkpoint=checkpoint_digest(self.model),
             generation_config=sampling_defaults(self.model, options.get("generation_config", "auto")),
@@ -64,7 +66,10 @@ class JobIdentity:
                     f"was written by another model: {self.model} has other weights, or another config,"
                     " tokenizer or chat template. Use the same"
                 )
-            for name in ("dtype", "logprobs_mode"):
+            if run.return_sampling_mask != self.settings.return_sampling_mask:
+                how = "with" if run.return_sampling_mask else "without"
+                return f"was written {how} --return-sampling-mask. Do the same"
+            for name in ("dtype", "logprobs_mode", "thinking_tags"):
                 if (recorded := getattr(run, name)) not in (None, value := getattr(self.settings, name)):
                     flag = f"--{name.replace('_', '-')}"
                     return f"was written with {flag} {recorded}, and this run has {value}. Use the same"

@@ -18,7 +18,8 @@ import tqdm
 from tpu_spec.jobs.files import naming
 from tpu_spec.jobs.identity import JobIdentity
 from tpu_spec.jobs.json_lines import Line, read_lines
-from tpu_spec.jobs.openai_request import from_openai
+from tpu_spec.jobs.openai_request import from_openai, is_batch_line
+from tpu_spec.jobs.openai_response import Responder, error_response
 from tpu_spec.jobs.request import read_request
 from tpu_spec.jobs.results import Results
 from tpu_spec.models.identity import spellings
@@ -29,6 +30,7 @@ from tpu_spec.runtime.intake import derived_seed
 from tpu_spec.runtime.outputs import RequestOutput
 
 _MAX_ERROR_CHARS = 1000  # an error may quote a value of any size
+_IF_ASKED_FOR = ("outputs", "prompt_logprobs", "sampling_mask")
 _NO_OUTPUT = RequestOutput(
     prompt_token_ids=[],
     token_ids=[],
@@ -63,7 +65,7 @@ def run_job(job: JobIdentity, source: Path, output: Path | None, load_engine: Ca
             started = time.perf_counter()
             missing = (entry for entry in enumerate(read_lines(path)) if entry[0] not in done)
             with tqdm.tqdm(total=num_requests, initial=len(done), unit="request", disable=None) as bar:
-                for index, line, fields in _answer(engine, missing, job.defaults):
+                for index, line, fields in _answer(engine, missing, job):
                     results.write(index, job.fingerprint(line, bool(fields["error"])), settings, fields)
                     if fields["error"]:
                         errors[index] = fields["error"]
@@ -109,31 +111,40 @@ def _compare(job: JobIdentity, path: Path, source: Path, output: Path | None, re
 
 
 def _answer(
-    engine: Engine, lines: Iterator[tuple[int, Line]], defaults: Mapping[str, Any]
+    engine: Engine, lines: Iterator[tuple[int, Line]], job: JobIdentity
 ) -> Iterator[tuple[int, Line, dict[str, Any]]]:
     """Yields results as they finish. It reads only far enough ahead to keep every slot busy."""
-    pending: dict[int, tuple[Line, dict[str, Any]]] = {}
+    pending: dict[int, tuple[Line, dict[str, Any], Responder | None]] = {}
+    defaults = job.defaults
     while True:
         while len(pending) < 2 * engine.max_num_seqs and (entry := next(lines, None)):
-            (index, line), labels = entry, _labels({})
+            (index, line), record = entry, {}
             try:
                 record = line.parse()
-                labels = _labels(record)
                 own = from_openai(record)
                 seeding = {"seed": seed_of_line(defaults["seed"], index)} if "seed" in defaults else {}
                 prompt, params, grammar = read_request(own, {**defaults, **seeding}, engine)
+                responder = Responder.of(record, params, engine) if is_batch_line(record) else None
                 engine.add_request(index, prompt, params, grammar=grammar, cache_salt=_cache_salt(own))
-                pending[index] = line, labels
+                pending[index] = line, _labels(record), responder
             except Exception as error:  # whatever one line raises, the others go on
                 message = str(error) if isinstance(error, ValueError) else ""
                 failure = dataclasses.replace(_NO_OUTPUT, error=message or f"{type(error).__name__}: {error}")
-                yield index, line, labels | _fields(line, failure)
+                fields = _labels(record) | _fields(line, failure)
+                if is_batch_line(record):
+                    fields["response"] = error_response(fields["error"], was_refused=bool(message))
+                yield index, line, fields
         if not pending:
             return
         for update in engine.step():
             if update.output:
-                line, labels = pending.pop(update.request_id)
-                yield update.request_id, line, labels | _fields(line, update.output)
+                line, labels, responder = pending.pop(update.request_id)
+                fields = labels | _fields(line, update.output)
+                if responder and fields["error"]:
+                    fields["response"] = error_response(fields["error"], was_refused=False)
+                elif responder:
+                    fields["response"] = responder.response(update.output, job.model)
+                yield update.request_id, line, fields
 
 
 def _cache_salt(request: Mapping[str, Any]) -> str:
@@ -148,14 +159,18 @@ def _labels(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fields(line: Line, output: RequestOutput) -> dict[str, Any]:
-    """`outputs` and `prompt_logprobs` are there only for a request that asked for them."""
     samples = output.outputs if len(output.outputs) > 1 else []
-    fields = dataclasses.asdict(dataclasses.replace(output, outputs=samples))
-    for sample in fields["outputs"]:
+    fields = dataclasses.asdict(dataclasses.replace(output, outputs=samples), dict_factory=_worth_writing)
+    for sample in fields.get("outputs", ()):
         del sample["prompt_token_ids"]
     if error := next((sample.error for sample in (output, *samples) if sample.error), None):
         fields["error"] = f"Line {line.number}: {' '.join(error[:_MAX_ERROR_CHARS].splitlines())}"
-    return {name: x for name, x in fields.items() if x or name not in ("outputs", "prompt_logprobs")}
+    return fields
+
+
+def _worth_writing(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A job's weights never change, so they have no versions."""
+    return {name: x for name, x in fields if name != "weights_versions" and (x or name not in _IF_ASKED_FOR)}
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -84,6 +84,10 @@ def _split(file: TextIO) -> Iterator[Line]:
             rest = file.readline(MAX_LINE_CHARS)
         if start.strip().strip("\ufeff") or len(start) > MAX_LINE_CHARS:
             yield Line(number, start.removesuffix("\n"))
+
+
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def to_json(value: Any) -> str:

@@ -19,7 +19,7 @@ _MARK = "7031985526{}6255891307"
 
 
 def chat_prompt(
-    tokenizer: Tokenizer, messages: Any, tools: Any, variables: Mapping[str, Any], max_model_len: int
+    tokenizer: Tokenizer, messages: Any, tools: Any, variables: Mapping[str, Any], max_model_len: int | None
 ) -> list[int]:
     messages, tools = as_json(messages, "messages"), as_json(tools, "tools")  # checks the lists' lengths
     template = tokenizer.chat_templates.features({"tools": tools, **variables})

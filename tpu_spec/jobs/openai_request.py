@@ -1,18 +1,19 @@
 """Rewrites a request in OpenAI's form, bare or as a line of a Batch file, with a job's own fields."""
 
-import contextlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from tpu_spec.jobs.request_keys import refuse_unknown, warn_unused
+from tpu_spec.jobs.json_lines import without_nulls
+from tpu_spec.jobs.request_keys import warn_unused
 from tpu_spec.jobs.spelt_values import read_spelt
+from tpu_spec.jobs.structured_outputs import CONSTRAINT_FIELDS, read_constraint
 from tpu_spec.metadata.params import PARAMETERS
-from tpu_spec.models.settings import Settings
+from tpu_spec.models.settings import Settings, is_integer
 
 _BATCH_FIELDS = ("method", "url", "body")
-# For the provider's routing, speed, billing and records, or for what a result holds anyway.
+_CHAT_URL = "/v1/chat/completions"
+# For the provider's routing, speed, billing and records, or for the form of the result.
 _INERT_FIELDS = (
     "metadata", "model", "prediction", "priority", "prompt_cache_key", "prompt_cache_options",
     "prompt_cache_retention", "request_id", "return_mm_kwargs", "return_token_ids",
@@ -21,34 +22,29 @@ _INERT_FIELDS = (
 )  # fmt: skip
 _OLDER_TOOL_FIELDS = ("functions", "function_call")
 # Not supported, but for the values that ask for what a job does anyway.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+_FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["audio", "chat_template", "moderation", "prompt_embeds", "web_search_options"], ()),
-    **dict.fromkeys(["repetition_detection", "truncate_prompt_tokens", "truncation_side"], ()),
-    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_regex", "structural_tag"], ()),
     **dict.fromkeys(["guided_decoding_backend", "guided_whitespace_pattern"], ()),
-    **dict.fromkeys(["bad_words", "logits_processors", "logprob_token_ids"], ([],)),
+    **dict.fromkeys(["structural_tag", "truncation_side"], ()),
     **dict.fromkeys(["ec_transfer_params", "kv_transfer_params", "vllm_xargs"], ({},)),
     **dict.fromkeys(["media_io_kwargs", "mm_processor_kwargs"], ({},)),
     **dict.fromkeys(["early_stopping", "echo", "stream", "use_beam_search", "watermarking"], (False,)),
-    **dict.fromkeys(["include_stop_str_in_output", "return_prompt_text", "return_token_offsets"], (False,)),
-    **dict.fromkeys(["include_reasoning", "parallel_tool_calls"], (True,)),
-    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True,)),
+    **dict.fromkeys(["return_prompt_text", "return_token_offsets"], (False,)),
+    **dict.fromkeys(["include_reasoning", "parallel_tool_calls", "spaces_between_special_tokens"], (True,)),
     "best_of": (1,),
     "length_penalty": (1,),
+    "logits_processors": ([],),
     "modalities": (["text"],),
     "routed_experts_prompt_start": (0,),
     "suffix": ("",),
-    "thinking_token_budget": (-1,),
     "tool_choice": ("auto", "none"),
     "verbosity": ("medium",),
 }
-_FIXED_FIELDS = {name: values for name, values in _NEUTRAL_VALUES.items() if name not in PARAMETERS}
 _TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
 _REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SCHEMA_FIELDS = ("json_schema", "response_format", "guided_json", "structured_outputs")
 OPENAI_FIELDS = (
     *_BATCH_FIELDS, *_INERT_FIELDS, *_OLDER_TOOL_FIELDS, *_FIXED_FIELDS, *_TEMPLATE_FIELDS,
-    *_SCHEMA_FIELDS[1:], "extra_body", "max_completion_tokens", "top_logprobs",
+    *CONSTRAINT_FIELDS, "extra_body", "max_completion_tokens", "top_logprobs",
 )  # fmt: skip
 _VALUE_TYPES = {
     **{name: type(x) for name, values in _FIXED_FIELDS.items() for x in values if isinstance(x, int)},
@@ -62,7 +58,7 @@ _MIN_TEMPERATURE, _MAX_BIAS = 0.01, 100
 def from_openai(record: Mapping[str, Any]) -> dict[str, Any]:
     """Other fields pass as they are. A value of None turns off the flag of that name."""
     fields = without_nulls(record)
-    if is_batch_line := bool(fields.keys() & _BATCH_FIELDS):
+    if is_batch_line(record):
         fields = _from_batch_line(fields)
     fields = {
         name: read_spelt(value, _VALUE_TYPES.get(name, str))
@@ -79,21 +75,29 @@ def from_openai(record: Mapping[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in fields.items() if name not in OPENAI_FIELDS}
     if "max_completion_tokens" in fields:
         own["max_tokens"] = request.integer("max_completion_tokens")
-    if is_batch_line or "messages" in fields:
+    if is_batch_line(record) or "messages" in fields:
         own |= _within_vllms_bounds(fields)
-    return own | _template_variables(request) | _logprobs(request) | _json_schema(request)
+    return own | _template_variables(request) | _logprobs(request) | read_constraint(request)
+
+
+def is_batch_line(record: Mapping[str, Any]) -> bool:
+    return any(record.get(name) is not None for name in _BATCH_FIELDS)
+
+
+def is_chat_line(line: Mapping[str, Any]) -> bool:
+    return (line.get("url") or _CHAT_URL).rstrip("/").endswith("/chat/completions")
 
 
 def _from_batch_line(line: dict[str, Any]) -> dict[str, Any]:
     batch = Settings(line, "It")
     batch.require({"method": ("POST", "post")})
-    url = batch.get("url", "/v1/chat/completions")
+    url = batch.get("url", _CHAT_URL)
     if not (isinstance(url, str) and url.rstrip("/").endswith("/completions")):
         batch.refuse("url", "is not supported. Use /v1/chat/completions or /v1/completions")
     if "body" not in line:
         raise ValueError('A line of a Batch file must have its request under "body".')
     fields = _with_inner({name: x for name, x in line.items() if name not in ("method", "url")}, "body")
-    if url.rstrip("/").endswith("/chat/completions") or "prompt" not in fields:
+    if is_chat_line(line) or "prompt" not in fields:
         return fields
     prompt = fields["prompt"]
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
@@ -144,56 +148,21 @@ def _template_variables(request: Settings) -> dict[str, Any]:
 
 
 def _logprobs(request: Settings) -> dict[str, Any]:
+    """`logprob_token_ids` takes the place of the likeliest tokens. Each replaces the other's flag."""
     wanted, count = read_spelt(request.get("logprobs"), bool), request.integer("top_logprobs", 0, low=0)
     if count and wanted != 1:
         request.refuse("top_logprobs", 'needs "logprobs": true')
-    return {"logprobs": count if wanted else None} if count or isinstance(wanted, bool) else {}
+    if request.get("logprob_token_ids"):
+        request.checked(
+            "logprobs", None, "true or a number beside logprob_token_ids", lambda _: _asks(wanted)
+        )
+        return {"logprobs": None}
+    if wanted is None:
+        return {}
+    if count or isinstance(wanted, bool):
+        wanted = count if wanted else None
+    return {"logprobs": wanted, "logprob_token_ids": None}
 
 
-def _json_schema(request: Settings) -> dict[str, Any]:
-    schemas = {name: _schema_under(request, name) for name in _SCHEMA_FIELDS if name in request.values}
-    given = [name for name, schema in schemas.items() if schema is not None]
-    if len(given) > 1:
-        raise ValueError(f"It has both {given[0]} and {given[1]}. Keep one.")
-    return {"json_schema": schemas[given[0]] if given else None} if schemas else {}
-
-
-def _schema_under(request: Settings, name: str) -> Any:
-    """Returns None for plain text."""
-    if name not in ("response_format", "structured_outputs"):
-        return _unwrapped(name, request.get(name))
-    wanted = request.nested(name)
-    given = without_nulls(wanted.values)
-    if name == "response_format":
-        kind = wanted.choice("type", None, ("text", "json_object", "json_schema"))
-        if kind == "json_schema":
-            return _unwrapped(name, given)
-        refuse_unknown(given, ["type"], f"a {name} of the type {kind}")
-        return {"type": "object"} if kind == "json_object" else None
-    # The JSON has no free whitespace either way.
-    wanted.require(dict.fromkeys(given.keys() - {"json", "json_object", "disable_any_whitespace"}, (False,)))
-    if wanted.flag("json_object") == ("json" in given):
-        raise ValueError(f'{name} must have one of "json" and "json_object".')
-    return _unwrapped(f"{name}.json", given.get("json", {"type": "object"}))
-
-
-def _unwrapped(where: str, schema: Any) -> Any:
-    """Returns the schema that a JSON text, a `response_format` or OpenAI's wrapper holds."""
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        if (held := json.loads(schema)) is not None:
-            schema = held
-    if not isinstance(schema, dict):
-        return schema
-    if schema.get("type") == "json_schema":
-        schema = {key: value for key, value in schema.items() if key != "type"}
-        if not schema:
-            raise ValueError(f'{where} must have its schema under "json_schema".')
-    for key in ("json_schema", "schema"):
-        if schema.get(key) is not None:
-            refuse_unknown(without_nulls(schema), (key, "name", "description", "strict"), where)
-            return _unwrapped(f"{where}.{key}", schema[key])
-    return schema
-
-
-def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _asks(logprobs: Any) -> bool:
+    return logprobs is True or (is_integer(logprobs) and logprobs >= 0)

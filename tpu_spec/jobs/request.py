@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_spec.jobs.json_lines import without_nulls
 from tpu_spec.jobs.openai_chat import chat_prompt
-from tpu_spec.jobs.openai_request import OPENAI_FIELDS, without_nulls
+from tpu_spec.jobs.openai_request import OPENAI_FIELDS
 from tpu_spec.jobs.request_keys import refuse_unknown
+from tpu_spec.jobs.structured_outputs import make_grammar
 from tpu_spec.metadata.params import PARAMETERS, SamplingParams
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.engine import Engine
@@ -14,7 +16,7 @@ from tpu_spec.runtime.grammar import Grammar
 
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs")
-_OTHER_FIELDS = ("id", "custom_id", "raw", "json_schema", "cache_salt", "add_special_tokens")
+_OTHER_FIELDS = ("id", "custom_id", "raw", "cache_salt", "add_special_tokens")
 FIELDS = (*_OTHER_FIELDS, *_PROMPT_FIELDS, *_CHAT_FIELDS, *PARAMETERS, *OPENAI_FIELDS)
 
 
@@ -26,7 +28,7 @@ def read_request(
     fields = without_nulls({**defaults, **own})
     sampling = {name: fields[name] for name in PARAMETERS if name in fields}
     params = dataclasses.replace(engine.default_sampling_params, **sampling)
-    grammar = _grammar(engine, fields["json_schema"]) if "json_schema" in fields else None
+    grammar = make_grammar(fields, engine)
     prompt = _plain_prompt(fields, engine)
     if not isinstance(prompt, list):  # a text gets the start token, and a chat what its template writes
         Settings(own, "It").require({"add_special_tokens": (prompt is not None,)})
@@ -63,16 +65,5 @@ def _chat_prompt(fields: Mapping[str, Any], defaults: Mapping[str, Any], engine:
     if variables.get("chat_template", shared.get("chat_template")) != shared.get("chat_template"):
         # A template is a program, and one that never ends would hold up the other lines.
         raise ValueError("A line may not set chat_template. Put it in --chat-template-kwargs.")
-    return chat_prompt(
-        engine.tokenizer, messages, fields.get("tools"), shared | variables, engine.max_model_len
-    )
-
-
-def _grammar(engine: Engine, schema: Any) -> Grammar:
-    if not isinstance(schema, dict):
-        raise ValueError("json_schema must be a JSON object.")
-    try:
-        from tpu_spec.integrations.llguidance import JsonSchemaGrammar
-    except ImportError:
-        raise ValueError("A JSON schema needs llguidance. Install it with: pip install llguidance") from None
-    return JsonSchemaGrammar(engine, schema)
+    limit = None if "truncate_prompt_tokens" in fields else engine.max_model_len
+    return chat_prompt(engine.tokenizer, messages, fields.get("tools"), shared | variables, limit)

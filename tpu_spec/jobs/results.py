@@ -26,6 +26,8 @@ class RunSettings:
 
     dtype: str | None = None
     logprobs_mode: str | None = None
+    return_sampling_mask: bool = False
+    thinking_tags: str | None = None  # the flag's JSON, where "null" stands for the model's own
     model: str | None = None  # as it was typed
     checkpoint: str | None = None  # its digest
     generation_config: Mapping[str, Any]  # the model's defaults that were in force

@@ -15,6 +15,7 @@ from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.grammar import RequestGrammar
 from tpu_spec.runtime.outputs import Completion, StreamUpdate, TokenLogprobs
+from tpu_spec.text.repetition import ends_in_repetition
 from tpu_spec.text.text_stream import TextStream
 
 _ERRORS = {
@@ -146,7 +147,7 @@ class Generation:
         by_step = zip(*(field[:, row].tolist() for field in fields), strict=True)
         num_before = len(self.token_ids)
         for token_ids, num_sampled, num_rejected, status in by_step:
-            if self.is_finished:  # by a stop string, which the device cannot see
+            if self.is_finished:  # by a stop string or a repetition, which the device cannot see
                 break
             for token_id in token_ids[:num_sampled]:
                 if self._finish_reason is None:
@@ -174,15 +175,23 @@ class Generation:
             self._finish_reason = "stop"
         elif len(self.token_ids) == self.params.max_tokens:
             self._finish_reason = "length"
+        elif ends_in_repetition(self.token_ids, self.params):
+            self._finish_reason = "repetition"
 
     def _stops_at(self, token_id: int, count: int) -> bool:
-        """Adds the `count`th token's text, unless it is a stop token."""
+        """Adds the `count`th token's text."""
         if token_id in self._stop_token_ids:
+            if self._text:
+                self._text.add_stop_token(token_id)
             return True
         return self._text is not None and self._text.add(token_id, may_stop=count > self.params.min_tokens)
 
     def _stop_reason(self) -> int | str | None:
         """As in vLLM, the model's own end token is no reason."""
+        if self._finish_reason == "repetition":
+            return "repetition_detected"
+        if self._text and self._text.stop_string:
+            return self._text.stop_string
         last = self.token_ids[-1] if self.token_ids and self._finish_reason == "stop" else None
         return last if last in self._stop_token_ids and last not in self._eos_token_ids else None
 

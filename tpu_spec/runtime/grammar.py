@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tpu_spec.text.thinking import ThinkingBlock
+
 
 class Grammar(Protocol):
     """One request's place in its grammar. It runs on the host, so its batch makes one step per call.
@@ -32,7 +34,12 @@ class RequestGrammar:
     """
 
     def __init__(
-        self, grammar: Any, stop_token_ids: Set[int], eos_token_ids: Sequence[int], vocab_size: int
+        self,
+        grammar: Any,
+        stop_token_ids: Set[int],
+        eos_token_ids: Sequence[int],
+        vocab_size: int,
+        thinking: ThinkingBlock | None,
     ) -> None:
         methods = [getattr(grammar, name, None) for name in ("fill_bitmasks", "accept")]
         if isinstance(grammar, type) or not all(map(callable, methods)):
@@ -42,6 +49,8 @@ class RequestGrammar:
             )
         self._grammar: Grammar = grammar.fork() if hasattr(grammar, "fork") else grammar
         self._complete_token: int | None = getattr(grammar, "eos_token_id", None)
+        if thinking and not thinking.closed_in_prompt:
+            self._grammar = AfterThinking(self._grammar, thinking, self._complete_token)
         self._eos_token_ids, self._vocab_size = eos_token_ids, vocab_size
         self._stop_token_ids = stop_token_ids
         self.allows_stop_strings = self._complete_token is None
@@ -62,6 +71,51 @@ class RequestGrammar:
         self._grammar.fill_bitmasks([], bitmask)
         bits = np.unpackbits(bitmask.view(np.uint8), count=self._vocab_size, bitorder="little")
         return bool(bits.any() and np.isin(np.flatnonzero(bits), self._eos_token_ids).all())
+
+
+class AfterThinking:
+    """Leaves a thinking block free, and gives a grammar the answer that follows it.
+
+    Where the prompt has opened no block, the output may start with one or with the answer. So a model that
+    has the tags and does not think is still bound.
+    """
+
+    def __init__(self, grammar: Grammar, thinking: ThinkingBlock, complete_token: int | None) -> None:
+        self._grammar, self._complete_token = grammar, complete_token
+        self._thinking: ThinkingBlock | None = thinking  # None once the answer has started
+
+    def fill_bitmasks(self, draft_token_ids: Sequence[int], bitmasks: np.ndarray) -> None:
+        if (thinking := self._thinking) is None:
+            self._grammar.fill_bitmasks(draft_token_ids, bitmasks)
+            return
+        tokens = [*thinking.held, *draft_token_ids]
+        rows = np.full((len(tokens) + 1, bitmasks.shape[1]), -1, np.int32)  # row i follows tokens[:i]
+        if not thinking.is_open:
+            self._fill_for_answer_or_tag(tokens, thinking.start_tag, rows)
+        thoughts, answer = thinking.locate(draft_token_ids)
+        if thoughts is not None:
+            rows[thoughts:] = -1
+            if self._complete_token is not None:
+                set_allowed(rows[thoughts:answer], [self._complete_token], False)
+            if answer is not None:
+                self._grammar.fill_bitmasks(tokens[answer:], rows[answer:])
+        bitmasks[:] = rows[len(thinking.held) :]
+
+    def accept(self, token_ids: Sequence[int]) -> None:
+        answer = self._thinking.advance(token_ids) if self._thinking else token_ids
+        if answer is not None:
+            self._thinking = None
+        if answer:
+            self._grammar.accept(answer)
+
+    def _fill_for_answer_or_tag(self, tokens: list[int], tag: list[int], rows: np.ndarray) -> None:
+        self._grammar.fill_bitmasks(tokens, rows)
+        # The tag may lead through a token that the grammar forbids, after which it has written nothing.
+        forbidden = (index for index, token in enumerate(tokens) if not allows(rows[index], token))
+        rows[next(forbidden, len(tokens)) + 1 :] = 0
+        for index, token in enumerate(tag):
+            if tokens[:index] == tag[:index]:
+                set_allowed(rows[index], [token], True)
 
 
 def allows(bitmasks: np.ndarray, token_id: int) -> np.ndarray:  # i32[..., V / 32] -> bool[...]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tpu_spec.runtime.grammar import Grammar, RequestGrammar
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.text_stream import text_streams
+from tpu_spec.text.thinking import ThinkingBlock
 from tpu_spec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -56,8 +57,10 @@ class Intake:
         """Raises a `ValueError` that names the field, if the request cannot be served."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams, not {params!r}.")
-        if self.tokenizer is None and (isinstance(prompt, str) or params.stop):
-            raise ValueError("A text prompt or a stop string needs a tokenizer.json, and the model has none.")
+        if self.tokenizer is None and (isinstance(prompt, str) or params.stop or params.bad_words):
+            raise ValueError(
+                "A text prompt, stop or bad_words needs a tokenizer.json, and the model has none."
+            )
         if (params.prompt_logprobs or 0) > (limit := self.step.config.request_capacities.max_logprobs):
             raise ValueError(
                 f"prompt_logprobs={params.prompt_logprobs}, but Capacities.max_logprobs is {limit}."
@@ -68,21 +71,31 @@ class Intake:
             raise ValueError(
                 f"extra_inputs must map names to arrays, not be a {type(extra_inputs).__name__}."
             )
+        num_dropped = 0
+        if params.truncate_prompt_tokens:
+            prompt, num_dropped = self._truncated(prompt, params.truncate_prompt_tokens)
         token_ids = self._token_ids(prompt, params.min_tokens)
         given_inputs = {
-            name: self._extra_input(name, x, len(token_ids)) for name, x in (extra_inputs or {}).items()
+            name: self._extra_input(name, x, num_dropped + len(token_ids))[num_dropped:]
+            for name, x in (extra_inputs or {}).items()
         }
         room, prompt_ids = self.step.config.max_model_len - len(token_ids), token_ids.tolist()
         seed = self.new_seed() if params.seed is None else params.seed
         has_seed = params.seed is not None or params.temperature > 0
-        stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
-        guides = self._grammars(grammar, params.n, stop_token_ids)
-        stops = () if guides[0] and not guides[0].allows_stop_strings else params.stop or ()
+        guides = self._grammars(grammar, params, prompt_ids)
+        if guides[0] and not guides[0].allows_stop_strings:
+            params = dataclasses.replace(params, stop=None)
         block_scope, proposer_scope = self._scopes_of_sharing(scope, params.n, bool(given_inputs))
         # One of each for all the samples, so that no list is copied n times.
-        new_text = text_streams(self.tokenizer, prompt_ids, stops) if self.tokenizer else None
+        new_text = text_streams(self.tokenizer, prompt_ids, params) if self.tokenizer else None
         params = dataclasses.replace(
-            params, n=1, max_tokens=min(params.max_tokens or room, room), seed=seed, stop=None
+            params,
+            n=1,
+            max_tokens=min(params.max_tokens or room, room),
+            seed=seed,
+            stop=None,
+            bad_words=None,
+            bad_words_token_ids=self._bad_words(params),
         )
         block_size = self.step.config.block_size
         samples = [
@@ -135,16 +148,54 @@ class Intake:
         return of_blocks, scope or between_samples
 
     def _grammars(
-        self, grammar: Grammar | None, n: int, stop_token_ids: Set[int]
+        self, grammar: Grammar | None, params: SamplingParams, prompt: list[int]
     ) -> Sequence[RequestGrammar | None]:
         if grammar is None:
-            return [None] * n
+            return [None] * params.n
+        if params.trace_decode_token_ids:
+            raise ValueError("trace_decode_token_ids sets every token, so it cannot go with a grammar.")
         try:
-            copies = [grammar, *(copy.deepcopy(grammar) for _ in range(1, n))]
+            copies = [grammar, *(copy.deepcopy(grammar) for _ in range(1, params.n))]
         except Exception as error:  # the caller's code
-            raise ValueError(f"{n=} needs a grammar that copy.deepcopy can copy: {error}") from None
+            raise ValueError(f"n={params.n} needs a grammar that copy.deepcopy can copy: {error}") from None
+        stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
+        thinking = ThinkingBlock(self.thinking_tags, prompt) if self.thinking_tags else None
         vocab_size = self.step.target.vocab_size
-        return [RequestGrammar(one, stop_token_ids, self.eos_token_ids, vocab_size) for one in copies]
+        return [
+            RequestGrammar(one, stop_token_ids, self.eos_token_ids, vocab_size, copy.copy(thinking))
+            for one in copies
+        ]
+
+    def _bad_words(self, params: SamplingParams) -> Sequence[Sequence[int]] | None:
+        """Returns those that were given as ids, and those that were given as texts."""
+        if not (self.tokenizer and params.bad_words):
+            return params.bad_words_token_ids
+        spelt = (
+            ids for word in dict.fromkeys(params.bad_words) for ids in self.tokenizer.encode_bad_word(word)
+        )
+        # A tokenizer may know ids that the model never gives.
+        words = [
+            *(params.bad_words_token_ids or ()),
+            *(x for x in spelt if max(x) < self.step.target.vocab_size),
+        ]
+        capacities, lengths = self.step.config.request_capacities, [*map(len, words)]
+        for name, need in [
+            ("max_bad_word_length", max(lengths, default=0)),
+            ("max_bad_words_tokens", sum(lengths)),
+        ]:
+            if need > (limit := getattr(capacities, name)):
+                raise ValueError(f"bad_words needs {need} tokens, but Capacities.{name} is {limit}.")
+        return words
+
+    def _truncated(self, prompt: Any, max_tokens: int) -> tuple[Any, int]:
+        """Returns the prompt's end, and how many of the ids that were given it leaves out."""
+        if max_tokens > (limit := self.step.config.max_model_len):
+            raise ValueError(f"truncate_prompt_tokens={max_tokens} must not exceed max_model_len={limit}.")
+        max_tokens = limit - 1 if max_tokens == -1 else max_tokens
+        if self.tokenizer and isinstance(prompt, str):
+            return self.tokenizer.encode_end(prompt, max_tokens), 0
+        token_ids = parse_token_ids("The prompt", prompt, self.step.target.vocab_size)
+        return token_ids[-max_tokens:], max(len(token_ids) - max_tokens, 0)
 
     def _token_ids(self, prompt: Any, min_tokens: int) -> np.ndarray:  # i32[T]
         limit = self.step.config.max_model_len

@@ -17,15 +17,15 @@ class Completion:
 
     prompt_token_ids: list[int]
     token_ids: list[int]  # a stop token is included
-    text: str  # without a stop token or stop string; empty if the model has no tokenizer
-    finish_reason: str  # "stop", "length", "abort" or "error"
+    text: str  # by default without a stop token or stop string; empty if the model has no tokenizer
+    finish_reason: str  # "stop", "length", "repetition", "abort" or "error"
     error: str | None
     num_target_steps: int  # the target passes that gave tokens, the one that ends the prefill included
     drafted_by_position: list[int]  # for each of the K draft positions, how often it held a draft
     accepted_by_position: list[int]
     logprobs: list[TokenLogprobs] | None  # one per token, if they were asked for
     cumulative_logprob: float | None = None  # their sum
-    stop_reason: int | str | None = None  # the request's stop token or stop string, if one ended the output
+    stop_reason: int | str | None = None  # the stop token or string that ended it, or "repetition_detected"
     sampling_mask: list[list[int]] | None = None  # each token's kept set, under `return_sampling_mask`
     # These two say where an output came from. Outputs that differ only in them are equal.
     seed: int | None = dataclasses.field(default=None, compare=False)  # with `n=1`, it repeats this sample

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-FINISH_REASONS = ("stop", "length", "abort", "error")
+FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -3,6 +3,13 @@
 import bisect
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Match(NamedTuple):
+    start: int
+    end: int
+    stop_string: str
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -13,7 +20,7 @@ class _Prefix:
     first: int  # those strings are `stops[first:end]`
     end: int
     shorter: "_Prefix | None" = None  # its longest proper suffix that is such a prefix too
-    longest_stop: int = 0  # the length of the longest stop string that it ends with
+    longest_stop: str = ""  # the longest stop string that it ends with
     num_unsettled: int = 0  # the length of its longest suffix that more text could make a stop string
     longer: "dict[str, _Prefix]" = dataclasses.field(default_factory=dict)
 
@@ -45,7 +52,7 @@ class StopStrings:
                 first,
                 end,
                 shorter=found,
-                longest_stop=length if len(self._stops[first]) == length else found.longest_stop,
+                longest_stop=self._stops[first] if len(self._stops[first]) == length else found.longest_stop,
                 num_unsettled=length if len(self._stops[end - 1]) > length else found.num_unsettled,
             )
         return found
@@ -64,15 +71,15 @@ class StopSearch:
     def __init__(self, stops: StopStrings) -> None:
         self._stops, self._state, self._length = stops, stops.start, 0
 
-    def feed(self, text: str) -> int | None:
-        """Returns where the earliest stop string starts, of those that end in this part of the text."""
-        starts = []
+    def feed(self, text: str) -> list[Match]:
+        """Returns the longest stop string for each place in this part of the text where one ends."""
+        matches = []
         for end, character in enumerate(text if self._stops else "", start=self._length + 1):
             self._state = self._stops.advance(self._state, character)
-            if self._state.longest_stop:
-                starts.append(end - self._state.longest_stop)
+            if stop := self._state.longest_stop:
+                matches.append(Match(end - len(stop), end, stop))
         self._length += len(text)
-        return min(starts, default=None)
+        return matches
 
     @property
     def settled_length(self) -> int:

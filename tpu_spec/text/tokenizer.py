@@ -33,6 +33,9 @@ class Tokenizer:
         self._named_tokens = _named_tokens(tokens)
         self.chat_templates = ChatTemplates(folder, config, self._named_tokens)
         self.has_chat_template = self.chat_templates.has_default
+        self.whole_tokens: set[int] = (
+            set()
+        )  # the ordinary ids that detokenizers have found to split no character
         _add_tokens(self.backend, Settings(tokens, str(folder / "tokenizer_config.json")))
 
     def encode(
@@ -48,11 +51,23 @@ class Tokenizer:
                 f"The prompt has {len(text)} characters, more than max_model_len={limit} tokens can hold."
                 " Shorten it, or raise the limit."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._encoding("The prompt", text, add_special_tokens).ids
+
+    def encode_end(self, text: str, max_tokens: int) -> list[int]:
+        """Drops a text's first tokens so that it fits. As in `transformers`, the start token stays."""
+        encoding = self._encoding("The prompt", text, add_special_tokens=True)
+        own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        dropped = set(own[: max(len(encoding) - max_tokens, 0)])
+        return [token for index, token in enumerate(encoding.ids) if index not in dropped][-max_tokens:]
+
+    def encode_bad_word(self, word: str) -> list[list[int]]:
+        """Returns the spellings that vLLM bans: bare, and after a space if that takes as many tokens."""
+        bare, spaced = (
+            self._encoding("A text in bad_words", x + word.lstrip(), False).ids for x in ("", " ")
+        )
+        if not bare:
+            raise ValueError(f"bad_words holds {word!r:.80}, which has no tokens after its leading spaces.")
+        return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
 
     def encode_chat(
         self,
@@ -108,6 +123,13 @@ class Tokenizer:
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: models of one family add their own."""
         return self.backend.get_vocab(False) == other.backend.get_vocab(False)
+
+    def _encoding(self, what: str, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{what} is not valid Unicode at character {error.start}.") from None
+        return self.backend.encode(text, add_special_tokens=add_special_tokens)
 
     @functools.cached_property
     def _longest_token(self) -> int:
