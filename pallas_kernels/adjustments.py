@@ -51,10 +51,9 @@ class Adjustments(NamedTuple):
 
     def repeated(self, logits: jax.Array) -> jax.Array:
         # A chip's division need not be exact, so a row without the penalty must not go through it.
-        divides_above = jnp.where(self.repetition_penalty == 1, jnp.inf, 0.0)
-        return jnp.where(
-            logits > divides_above, logits / self.repetition_penalty, logits * self.repetition_penalty
-        )
+        penalty = self.repetition_penalty
+        divides_above = jnp.where(penalty == 1, jnp.inf, 0.0)
+        return jnp.where(logits > divides_above, logits * (1 / penalty), logits * penalty)
 
     def generated(self, repeated: jax.Array, counts: jax.Array) -> jax.Array:
         return repeated - self.frequency_penalty * counts.astype(jnp.float32) - self.presence_penalty

@@ -12,7 +12,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from tests.sampler import hard_rows, harness
+from tests.sampler import harness
 from tpu_spec import Capacities, SamplingParams, TPUSupportedSamplingMetadata, sample, verify
 from tpu_spec.sampler.backends import choice, pallas
 
@@ -74,10 +74,16 @@ def test_verify(method):
 
 @pytest.mark.exhaustive
 def test_masks_and_asked_ids():
-    function, call = hard_rows.random_call(1, "coupled", 9, VOCAB, has_ids=True)
+    params = [
+        SamplingParams(top_k=5, seed=1, presence_penalty=1, logprob_token_ids=[7, VOCAB - 1]),
+        SamplingParams(temperature=0, logit_bias={3: 2.0}, logprobs=2),
+        SamplingParams(allowed_token_ids=[0, 130, VOCAB - 1], seed=2),  # read from the row, in two spans
+        SamplingParams(seed=3),  # too large
+    ]
+    meta = TPUSupportedSamplingMetadata.from_params(params, 4, VOCAB, output_token_ids=[[7]] * 4)
     options = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
-    result = assert_equals_the_reference(function, **call, **options)
-    assert (result.sampling_mask[..., 1] >= 0).any()
+    result = assert_equals_the_reference(sample, peaked_logits(np.random.default_rng(0), 4), meta, **options)
+    assert (result.sampling_mask >= 0).sum(axis=1).tolist() == [5, 1, 3, 0]
 
 
 @pytest.mark.exhaustive

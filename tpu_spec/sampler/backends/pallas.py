@@ -1,4 +1,4 @@
-"""The back end for a TPU. XLA draws only what the kernel has no room for: huge rows, or 129+ logprobs."""
+"""The back end for a TPU. XLA draws only what the kernel has no room for: huge rows, or huge results."""
 
 import functools
 from typing import Any

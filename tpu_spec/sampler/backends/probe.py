@@ -33,6 +33,7 @@ _REQUESTS: tuple[dict[str, Any], ...] = (
     {"allowed_token_ids": [0]},
     {"top_k": 20, "repetition_penalty": 0.7, "frequency_penalty": -1.0, "logprobs": 1},
     {"temperature": 0.1, "repetition_penalty": 3.0, "presence_penalty": 2.0},
+    {"top_k": 30, "logit_bias": {0: 12.0}, "logprob_token_ids": [0, 0]},
 )
 _NUM_DRAFTS = 2
 # A v4's and a v5e's `log` is off by up to 5e-4 of its value, and a near tie may move the nucleus's edge.
@@ -113,7 +114,9 @@ def _run_in_jax(function: Callable[..., Any], call: Call) -> Any:
 def _known_call(kind: Kind, num_requests: int) -> Call:
     logits, requests, positions = _known_rows(kind.dtype, kind.options.vocab_size, num_requests)
     if kind.options.is_draft:
-        requests["params"] = [dataclasses.replace(x, logprobs=None) for x in requests["params"]]
+        requests["params"] = [
+            dataclasses.replace(x, logprobs=None, logprob_token_ids=None) for x in requests["params"]
+        ]
     call = Call(logits, TPUSupportedSamplingMetadata.from_params(**requests), positions, stream=0 * positions)
     if not kind.has_drafts:
         return call
