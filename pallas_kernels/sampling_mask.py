@@ -4,6 +4,7 @@ The work follows the size of the set. Most sets lie in the shortlist. The others
 at a time.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from tpu_spec.core.noise import LANES, SPAN
 from tpu_spec.pallas_kernels import block
 from tpu_spec.pallas_kernels.block import NO_ID, Token, filled, ones_where
 from tpu_spec.pallas_kernels.kept_set import KeptSet
-from tpu_spec.pallas_kernels.logits import RUNS_PER_SPAN, Logits, unstacked
+from tpu_spec.pallas_kernels.logits import RUNS_PER_SPAN, Logits, columns_of
 from tpu_spec.pallas_kernels.shortlist import Shortlist
 
 # The masks of a block are one vector, and no compiler has been seen to take one of over 64 registers.
@@ -45,7 +46,7 @@ def write(
         return jnp.where(is_wanted & kept.includes(tokens), tokens.id, NO_ID)
 
     in_list = kept_ids(listed.tokens, has_several & is_listed & (kept.size <= capacity))
-    mask = _appended(_Mask(only_token, ones_where(is_single)), in_list)
+    mask = _appended(_Mask(only_token, ones_where(is_single)), [in_list])
 
     def from_row() -> jax.Array:
         size = row.sum(lambda index, _: ones_where(kept.includes(row.tokens(index))), unroll=4)
@@ -53,21 +54,24 @@ def write(
 
         def append_span(span: jax.Array, mask: _Mask) -> _Mask:
             runs = [row.tokens(span * RUNS_PER_SPAN + index) for index in range(RUNS_PER_SPAN)]
-            return _appended(mask, jnp.concatenate([kept_ids(run, is_wanted) for run in runs]))
+            return _appended(mask, [kept_ids(run, is_wanted) for run in runs])
 
         return row.loop(row.width // SPAN, append_span, mask, unroll=1).ids
 
     ids = block.if_any(has_several & ~is_listed, from_row, mask.ids)
-    mask_ref[...] = unstacked(jnp.where(ids < NO_ID, ids, -1.0))
+    for index, tile in enumerate(jnp.unstack(jnp.where(ids < NO_ID, ids, -1.0))):
+        mask_ref[:, columns_of(index, LANES)] = tile
 
 
-def _appended(mask: _Mask, ids: jax.Array) -> _Mask:
-    """Takes a stack of ids in any order, with NO_ID for none. They are higher than those of the mask."""
-    count, places = block.row_count(ids < NO_ID), _places(len(mask.ids)) - mask.size.astype(jnp.int32)
+def _appended(mask: _Mask, stacks: list[jax.Array]) -> _Mask:
+    """Takes ids in any order, with NO_ID for none. They are higher than those of the mask."""
+    count = block.row_sum(functools.reduce(jnp.add, (ones_where(ids < NO_ID) for ids in stacks)))
+    places = _places(len(mask.ids)) - mask.size.astype(jnp.int32)
 
     def take_lowest(place: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         last, found = state
-        lowest = block.row_min(jnp.where(ids > last, ids, NO_ID))
+        left = (jnp.where(ids > last, ids, NO_ID) for ids in stacks)
+        lowest = block.row_min(functools.reduce(jnp.minimum, left))
         return lowest, jnp.where(places == place, lowest, found)
 
     _, found = lax.fori_loop(0, block.most(count.astype(jnp.int32)), take_lowest, (filled(-1), mask.ids))

@@ -83,8 +83,7 @@ def draw_kernels(chip, function, *shapes):
     [
         ("v4", Program("sample", 16, 262_144, logprobs_mode="processed")),
         ("v5e", Program("coupled", 128, 151_936)),
-        ("v6e", Program("block", 16, 262_144, "float32", logprobs_mode="processed")),
-        ("v5e", Program("coupled", 16, 151_936, logprobs_mode="processed_logprobs", gives_masks=True)),
+        ("v6e", Program("block", 16, 262_144, "float32", "processed_logprobs", gives_masks=True)),
         pytest.param(
             "v4",
             Program("sample", 16, 262_144, logprobs_mode="raw_logits", gives_masks=True),

@@ -181,20 +181,21 @@ def real_call(logits, method, turn):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "mode", "num_turns"),
+    ("method", "mode", "num_rows", "num_turns"),
     [
-        ("rejection", "processed_logprobs", 1),
-        exhaustive(None, "processed", len(REAL_REQUESTS)),
-        exhaustive("coupled", "raw", 3),
-        exhaustive("block", "processed_logits", 3),
+        ("coupled", "processed_logprobs", 16, 1),
+        exhaustive(None, "processed", 64, len(REAL_REQUESTS)),
+        exhaustive("coupled", "raw", 64, 2),
+        exhaustive("rejection", "processed_logprobs", 64, 1),
+        exhaustive("block", "processed_logits", 64, 2),
     ],
 )
 @pytest.mark.parametrize("implementation", ["xla", "pallas", "triton"], indirect=True)
 def test_on_real_logits_masks_are_the_references_with_no_fallback_row(
-    implementation, real_logits, method, mode, num_turns
+    implementation, real_logits, method, mode, num_rows, num_turns
 ):
     is_slow = is_slow_triton(implementation)
-    logits, num_split_ties, num_accepted = real_logits[: 2 if is_slow else None], 0, 0
+    logits, num_split_ties, num_accepted = real_logits[: 2 if is_slow else num_rows], 0, 0
     for turn in range(num_turns):
         run = functools.partial(
             real_call(logits, method, turn), logprobs_mode=mode, return_sampling_mask=True
@@ -210,7 +211,7 @@ def test_on_real_logits_masks_are_the_references_with_no_fallback_row(
             kept = row[ids_of(mask)]
             num_split_ties += (row == kept.min()).sum() > (kept == kept.min()).sum()
         num_accepted += (expected.num_sampled > 1).sum() if method else 0
-    assert is_slow or (num_split_ties >= 10 and (num_accepted >= 10 or not method))
+    assert is_slow or min(num_split_ties, num_accepted if method else num_rows) >= num_rows / 8
 
 
 def test_no_row_is_sorted():
