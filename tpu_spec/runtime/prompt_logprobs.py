@@ -19,6 +19,8 @@ def score_tokens(
     token_ids: jax.Array,  # i32[B, Q]: what each position is to predict
     num_top: jax.Array,  # i32[B, Q]; -1 where nothing is wanted
     max_top: int,
+    *,
+    normalises: bool = True,  # otherwise the scores are the logits themselves
 ) -> Logprobs:  # [B, Q]
     """Stops after the last position that is wanted, so it costs nothing when none is."""
     shape, size = token_ids.shape, token_ids.size
@@ -28,7 +30,7 @@ def score_tokens(
     def add_pass(index: jax.Array, scores: Logprobs) -> Logprobs:
         start = jnp.minimum(index * rows, size - rows)
         states, ids, counts = (lax.dynamic_slice_in_dim(x, start, rows) for x in inputs)
-        new = _score(logits_of(states).astype(jnp.float32), ids, counts, max_top)
+        new = _score(logits_of(states).astype(jnp.float32), ids, counts, max_top, normalises)
         return jax.tree.map(lambda x, part: lax.dynamic_update_slice_in_dim(x, part, start, 0), scores, new)
 
     end = jnp.where(inputs[2] >= 0, jnp.arange(size) + 1, 0).max()
@@ -36,9 +38,12 @@ def score_tokens(
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), scores)
 
 
-def _score(logits: jax.Array, token_ids: jax.Array, num_top: jax.Array, max_top: int) -> Logprobs:
+def _score(
+    logits: jax.Array, token_ids: jax.Array, num_top: jax.Array, max_top: int, normalises: bool
+) -> Logprobs:
     """Only reduces along the vocabulary, so logits that are split over chips are never gathered."""
-    ids, log_total = jnp.arange(logits.shape[1]), jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    ids = jnp.arange(logits.shape[1])
+    log_total = jax.nn.logsumexp(logits, axis=1, keepdims=True) if normalises else 0.0
     chosen = jnp.where(ids == token_ids[:, None], logits, -jnp.inf).max(axis=1, keepdims=True)
 
     def add_best(place: jax.Array, carry: tuple[jax.Array, Logprobs]) -> tuple[jax.Array, Logprobs]:

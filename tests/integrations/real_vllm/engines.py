@@ -10,7 +10,7 @@ import traceback
 import jax
 import pydantic
 
-from tests.integrations.real_vllm.expected import Answer
+from tests.integrations.real_vllm.expected import REASONING, Answer
 from tests.integrations.real_vllm.tiny_models import MAX_LENGTH
 from tpu_spec.compilation.compile_counter import record_compiles
 
@@ -58,8 +58,10 @@ def _run(model, requests, *, without=None, warms_up=False, before_step=None, var
     if without:
         importlib.import_module(f"tpu_spec.integrations.vllm.{without}").install = lambda: None
     from vllm import LLM
+    from vllm.config import ReasoningConfig
 
     settings.setdefault("additional_config", {"tpu_spec": SMALL_LISTS})
+    settings |= {"enable_trace_replay": True, "reasoning_config": ReasoningConfig(**REASONING)}
     try:
         llm = LLM(model, disable_log_stats=False, **SETTINGS | settings)
     except pydantic.ValidationError as error:  # it cannot be pickled
@@ -104,4 +106,6 @@ def _answer(output):
 
     (only,) = output.outputs
     logprobs = plain(only.logprobs), plain(output.prompt_logprobs)
-    return Answer(list(only.token_ids), *logprobs, only.finish_reason, only.stop_reason)
+    mask = only.sampling_mask and only.sampling_mask.token_ids
+    ranks = [place[token].rank for token, place in zip(only.token_ids, only.logprobs or (), strict=False)]
+    return Answer(list(only.token_ids), *logprobs, only.finish_reason, only.stop_reason, mask, ranks)

@@ -34,9 +34,13 @@ def test_without_its_mend_a_lone_grammar_fails_under_speculation(model, drafters
     assert run.answers[0].finish_reason == "error"
 
 
-def test_without_its_mend_a_speculative_step_with_no_drafts_has_no_logprobs(model, drafters):
-    with pytest.raises(OverflowError):
-        engines.run(model, SEEDED[:1], speculative_config=drafters["ngram"], without="fixes.logprobs")
+@pytest.mark.exhaustive
+def test_without_its_mend_eagle3_compiles_in_a_step_of_a_float32_model(model, drafters):
+    checked = {"warms_up": True, "variables": {"VLLM_XLA_CHECK_RECOMPILATION": "1"}}
+    with pytest.raises(RuntimeError, match="compilation occurred"):
+        engines.run(
+            model, SEEDED[:1], speculative_config=drafters["eagle3"], without="fixes.eagle_warm_up", **checked
+        )
 
 
 @pytest.mark.exhaustive

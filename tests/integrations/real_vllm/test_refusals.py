@@ -10,20 +10,13 @@ from tests.integrations.real_vllm.tiny_models import FREQUENT_IDS
     ("settings", "message"),
     [
         ({"additional_config": {"enable_continue_decode": True}}, "continue_decode with async.*--no-async"),
-        ({"logprobs_mode": "raw_logits"}, "--logprobs-mode raw_logits"),
+        ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"additional_config": {"tpu_spec": {"max_bias": 1}}}, "may set.*max_logit_bias"),
     ],
 )
 def test_a_mode_is_refused_at_start_up(model, settings, message):
     with pytest.raises(ValueError, match=message):
         engines.run(model, [], **settings)
-
-
-def test_prompt_logprobs_are_refused_under_speculation(model, drafters):
-    with pytest.raises(ValueError, match=r"prompt_logprobs.*--speculative-config"):
-        engines.run(
-            model, [{"prompt": FREQUENT_IDS, "prompt_logprobs": 1}], speculative_config=drafters["ngram"]
-        )
 
 
 @pytest.mark.exhaustive

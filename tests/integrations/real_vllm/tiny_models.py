@@ -99,6 +99,24 @@ def write_target(folder, weights):
     return str(folder)
 
 
+def write_multimodal_target(folder, weights):
+    """The same model as the text half of a LLaVA. Served as text only, it needs no weights for images."""
+    write_target(folder, {f"language_model.{name}": value for name, value in weights.items()})
+    vision = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 16,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 2,
+    }
+    config = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "image_token_index": 0,
+    }
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": CONFIG, "vision_config": vision}))
+    return str(folder)
+
+
 def write_eagle3(folder, target, token_ids=range(VOCAB)):
     """A head that passes one of the target's hidden states to these rows of the target's own output layer."""
     weights = _layer(np.random.default_rng(3), "midlayer", 0, inputs=2 * WIDTH) | {

@@ -15,7 +15,7 @@ from jax import lax
 from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.spec_decode.jax.eagle3 import Eagle3Proposer
 
-from tpu_spec.integrations.vllm.programs import Axes
+from tpu_spec.integrations.vllm.programs import Axes, Programs
 from tpu_spec.integrations.vllm.sampler import sampler_of
 from tpu_spec.serving.table import Table
 
@@ -58,15 +58,23 @@ def _with_shared_noise(propose: Callable[..., Any], draw: Callable[..., jax.Arra
 
     @functools.partial(
         jax.jit,
-        static_argnames=("proposer", "axes", *_STATIC_ARGUMENTS),
+        static_argnames=("proposer", "programs", *_STATIC_ARGUMENTS),
         donate_argnames="kv_caches",
         compiler_options=_COMPILER_OPTIONS,
     )
     def propose_with_noise(
-        proposer: Any, axes: Axes, histories: Table, slots: jax.Array, kv_caches: Any, **arguments: Any
+        proposer: Any,
+        programs: Programs,
+        histories: Table,
+        slots: jax.Array,
+        kv_caches: Any,
+        **arguments: Any,
     ) -> Any:
-        drawing = copy.copy(proposer)
-        drawing._get_draft_token_ids = functools.partial(draw, _Drawer(proposer, axes, histories.take(slots)))
+        drawing, rows = (
+            copy.copy(proposer),
+            programs.rows_to_draft(histories, slots, proposer.num_speculative_tokens),
+        )
+        drawing._get_draft_token_ids = functools.partial(draw, _Drawer(proposer, programs.axes, rows))
         return propose(drawing, kv_caches=kv_caches, **arguments)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -74,6 +82,6 @@ def _with_shared_noise(propose: Callable[..., Any], draw: Callable[..., jax.Arra
         proposer = arguments.pop("self")
         sampler = sampler_of(proposer.runner)
         slots = sampler.slots_of_rows(sampler.max_num_reqs)
-        return propose_with_noise(proposer, sampler.axes, sampler.slots.histories, slots, **arguments)
+        return propose_with_noise(proposer, sampler.programs, sampler.slots.histories, slots, **arguments)
 
     return run

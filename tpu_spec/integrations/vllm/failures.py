@@ -4,7 +4,6 @@ vLLM has no way for one row to fail. So the worker sends the row's `Status`, neg
 token, and the scheduler takes it out again.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.output_processor import RequestOutputCollector
-from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from tpu_spec.integrations.vllm.admission import Refusal
 from tpu_spec.integrations.vllm.hooks import around
+from tpu_spec.integrations.vllm.outputs import when_ready
 from tpu_spec.integrations.vllm.sampler import Drawn
 from tpu_spec.metadata.draw_params import Status
 
@@ -43,12 +42,7 @@ def marked(output: Any, drawn: Drawn, slot_of: Mapping[str, int]) -> Any:
             ready.sampled_token_ids[ready.req_id_to_index[req_id]][-1] = -int(statuses[row])
         return ready
 
-    if not isinstance(output, AsyncModelRunnerOutput):
-        return mark(output)
-    # Ray's executor and disaggregation resolve only the runner's own class. A copy makes no reference cycle.
-    later = copy.copy(output)
-    later.get_output = lambda: mark(output.get_output())
-    return later
+    return when_ready(output, mark)
 
 
 def _update_from_output(

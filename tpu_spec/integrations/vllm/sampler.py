@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from tpu_inference.layers.common.sharding import ShardingAxisName
 
+from tpu_spec.integrations.vllm import parameters
 from tpu_spec.integrations.vllm.histories import PADDING_SLOT
-from tpu_spec.integrations.vllm.programs import ANY_DRAFT, Axes, Programs
+from tpu_spec.integrations.vllm.programs import ANY_DRAFT, Axes, LogprobColumns, Programs
 from tpu_spec.integrations.vllm.slots import Slots
 
 ByRank = Mapping[int, Sequence[str]]  # the ids of each data-parallel rank's requests, in row order
@@ -18,8 +19,9 @@ ByRank = Mapping[int, Sequence[str]]  # the ids of each data-parallel rank's req
 class Drawn(NamedTuple):
     token_ids: jax.Array  # in the runner's layout
     status: jax.Array  # i32[R]
+    logprobs: LogprobColumns  # these two as in `programs.Results`
+    sampling_mask: jax.Array | None
     slots: np.ndarray  # i32[R]
-    processed_logits: jax.Array | None
 
 
 class Sampler:
@@ -30,13 +32,13 @@ class Sampler:
             names = (names,) if isinstance(names, str) else names or ()
             return tuple(name for name in names if name in runner.mesh.shape)
 
-        names = ShardingAxisName
+        names, model, tiers = ShardingAxisName, runner.model_config, parameters.tiers(runner.vllm_config)
         self.axes = Axes(runner.mesh, *map(present, (names.ATTN_DATA, names.MLP_DATA, names.MLP_TENSOR)))
-        self.programs = Programs(self.axes)
+        self.programs = Programs(self.axes, tiers, model.logprobs_mode, model.return_sampling_mask)
         self.num_drafts = runner.input_batch.num_speculative_tokens
         self.max_num_reqs = runner.max_num_reqs
         self.req_ids_dp: ByRank = {rank: [] for rank in range(runner.dp_size)}
-        self.slots = Slots(runner)
+        self.slots = Slots(runner, tiers)
 
     def begin_step(self, req_ids_dp: ByRank, states: Mapping[str, Any], scheduled: Mapping[str, int]) -> None:
         """A request whose prompt goes on draws nothing, and has no slot. One with a slot is past that."""
@@ -57,12 +59,10 @@ class Sampler:
             slots[rank, : len(req_ids)] = [self.slots.slot_of.get(name, PADDING_SLOT) for name in req_ids]
         return slots.reshape(-1)
 
-    def sample(self, logits: jax.Array, *, processes: bool) -> Drawn:  # [B, V]
+    def sample(self, logits: jax.Array) -> Drawn:  # [B, V]
         slots = self.slots_of_rows(len(logits))
-        arguments = (self.slots.histories, self.placed(logits), slots)
-        processed = self.programs.process(*arguments) if processes else None
-        self.slots.histories, token_ids, status = self.programs.sample(*arguments)
-        return Drawn(token_ids, status, slots, processed)
+        self.slots.histories, results = self.programs.sample(self.slots.histories, self.placed(logits), slots)
+        return Drawn(**results._asdict(), slots=slots)
 
     def verify(
         self,
@@ -70,8 +70,6 @@ class Sampler:
         draft_token_ids: jax.Array,  # i32[T], likewise
         draft_counts: np.ndarray,  # i32[B]
         required_drafts: Mapping[str, Sequence[int]],
-        *,
-        processes: bool,
     ) -> Drawn:
         """Verifies by the coupled method, which is exact for any drafter."""
         counts = draft_counts.reshape(len(self.req_ids_dp), -1)
@@ -79,13 +77,13 @@ class Sampler:
         plan = self._plan(counts, rows_per_rank, required_drafts)
         table = plan.reshape(-1, plan.shape[2])
         arguments = (self.slots.histories, self.placed(logits), draft_token_ids, table)
-        processed = self.programs.process_drafted(*arguments) if processes else None
-        self.slots.histories, token_ids, status = self.programs.verify(*arguments)
-        arranged = self.programs.arrange(token_ids, self._runner_layout(counts, rows_per_rank, plan.shape[1]))
-        return Drawn(arranged, status, table[:, 0], processed)
+        self.slots.histories, results = self.programs.verify(*arguments)
+        indices = self._runner_layout(counts, rows_per_rank, plan.shape[1])
+        arranged = results._replace(token_ids=self.programs.arrange(results.token_ids, indices))
+        return Drawn(**arranged._asdict(), slots=table[:, 0])
 
     def placed(self, logits: jax.Array) -> jax.Array:
-        """With prompt logprobs the runner shards its logits in another way than warm-up saw."""
+        """A model may shard its logits in another way than warm-up saw."""
         return logits if logits.sharding == self.axes.logits else jax.device_put(logits, self.axes.logits)
 
     def _plan(

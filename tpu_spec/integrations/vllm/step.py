@@ -1,8 +1,7 @@
 """Draws a step's tokens before the runner would, and hands them to it where it calls its own sampler."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,32 +9,34 @@ from tpu_inference.layers.jax.sample.rejection_sampler import RejectionSampler
 from tpu_inference.runner import tpu_runner
 from tpu_inference.runner.tpu_runner import TPUModelRunner
 
-from tpu_spec.integrations.vllm import failures
+from tpu_spec.integrations.vllm import failures, outputs, prompt_logprobs
 from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around
 from tpu_spec.integrations.vllm.sampler import Drawn, Sampler, sampler_of
 
-_LOGITS_PLACE = 5  # among the arguments of the runner's `_sample_from_logits`
+# Among the arguments of the runner's `_sample_from_logits`.
+_LOGITS, _ALL_HIDDEN_STATES, _ALL_LOGITS = 5, 12, 13
 
 
 @dataclasses.dataclass
 class StepMetadata:
     """Stands in for the runner's sampling metadata, which copies parameters to the device in each step."""
 
-    logprobs: bool
     req_indices_dp: dict[int, list[int]]
     token_ids: jax.Array | None = None
     do_sampling: bool = False  # so the runner splits no key, and processes no logits
+    logprobs: bool = False  # `outputs` adds them
 
     @classmethod
     def from_input_batch(
         cls, mesh: Any, input_batch: Any, padded_num_reqs: int, req_indices_dp: Any, sharding: Any = None
     ) -> Self:
-        # `logprobs=0` asks for the chosen token's logprob, so it counts.
-        return cls(bool(input_batch.num_logprobs), req_indices_dp)
+        return cls(req_indices_dp)
 
 
 class _NoLogits:
+    """The runner has no more use for the logits, and must neither convert nor gather them."""
+
     def astype(self, dtype: Any) -> Self:
         return self
 
@@ -62,11 +63,17 @@ def _execute_model(execute: Callable[..., Any], runner: Any, scheduler_output: A
 
 def _sample_from_logits(finish_step: Callable[..., Any], runner: Any, *args: Any) -> Any:
     scheduler_output, _, metadata, input_ids, _, logits, _, spec_metadata, *_ = args
-    drawn = _draw(runner, scheduler_output, metadata, input_ids, logits, spec_metadata)
-    metadata.token_ids = drawn.token_ids
-    with _logits_for_logprobs(runner, metadata, drawn, logits) as replacement:
-        output = finish_step(runner, *args[:_LOGITS_PLACE], replacement, *args[_LOGITS_PLACE + 1 :])
-    return failures.marked(output, drawn, sampler_of(runner).slots.slot_of)
+    with runner.maybe_forbid_compile:
+        drawn = _draw(runner, scheduler_output, metadata, input_ids, logits, spec_metadata)
+    metadata.token_ids, given = drawn.token_ids, list(args)
+    given[_LOGITS], given[_ALL_LOGITS] = _NoLogits(), prompt_logprobs.Logits(runner, args[_ALL_HIDDEN_STATES])
+    runner._select_from_array_fn = lambda logits, *indices: logits
+    try:
+        output = finish_step(runner, *given)
+    finally:
+        del runner._select_from_array_fn
+    slots = sampler_of(runner).slots
+    return failures.marked(outputs.completed(output, drawn, slots), drawn, slots.slot_of)
 
 
 def _draw(
@@ -78,15 +85,14 @@ def _draw(
     spec_metadata: Any,
 ) -> Drawn:
     sampler = begin_step(runner, metadata, scheduler_output)
-    processes = metadata.logprobs and runner.model_config.logprobs_mode == "processed_logprobs"
     if spec_metadata is None:
-        return sampler.sample(logits, processes=processes)
+        return sampler.sample(logits)
     draft_token_ids = runner._extract_draft_token_ids(
         input_ids, spec_metadata.final_logits_indices, spec_metadata.target_logits_indices
     )
     required = grammars.masked_drafts(runner, scheduler_output)
     counts = spec_metadata.draft_lengths_cpu
-    return sampler.verify(logits, draft_token_ids, counts, required, processes=processes)
+    return sampler.verify(logits, draft_token_ids, counts, required)
 
 
 def begin_step(runner: Any, metadata: StepMetadata, scheduler_output: Any) -> Sampler:
@@ -94,16 +100,3 @@ def begin_step(runner: Any, metadata: StepMetadata, scheduler_output: Any) -> Sa
     by_rank = {rank: [req_ids[i] for i in indices] for rank, indices in metadata.req_indices_dp.items()}
     sampler.begin_step(by_rank, runner.requests, scheduler_output.num_scheduled_tokens)
     return sampler
-
-
-@contextlib.contextmanager
-def _logits_for_logprobs(runner: Any, metadata: StepMetadata, drawn: Drawn, logits: Any) -> Iterator[Any]:
-    """Logprobs are all that the runner still needs logits for. Without them it must not gather any."""
-    if metadata.logprobs:
-        yield logits if drawn.processed_logits is None else drawn.processed_logits
-        return
-    runner._select_from_array_fn = lambda logits, *indices: logits
-    try:
-        yield _NoLogits()
-    finally:
-        del runner._select_from_array_fn

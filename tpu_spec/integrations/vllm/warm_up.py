@@ -14,13 +14,19 @@ from tpu_inference.spec_decode.jax.dflash import DFlashProposer
 from tpu_inference.utils import to_jax_dtype
 from tpu_inference.worker.tpu_worker import TPUWorker
 
+from tpu_spec.integrations.vllm import prompt_logprobs
 from tpu_spec.integrations.vllm.fixes import grammars
 from tpu_spec.integrations.vllm.hooks import around, switch_off
 from tpu_spec.integrations.vllm.sampler import sampler_of
 
+_REPLACED = (
+    "rejection_sampler", "structured_decoding", "gather_logprobs", "process_and_extend_logits",
+    "extend_logits_simple", "select_from_array_spec_decode",
+)  # fmt: skip
+
 
 def install() -> None:
-    for replaced in ("rejection_sampler", "process_and_extend_logits", "structured_decoding"):
+    for replaced in _REPLACED:
         switch_off(CompilationManager, f"_precompile_{replaced}")
     around(TPUWorker, "determine_available_memory", _after_allocating)
     around(CompilationManager, "_precompile_sampling", _precompile_sampling)
@@ -71,19 +77,17 @@ def _in_step_with_other_hosts(programs: Any) -> Iterator[None]:
 
 def _warm_up(runner: Any) -> None:
     sampler, num_ranks = sampler_of(runner), runner.dp_size
-    processes = runner.model_config.logprobs_mode == "processed_logprobs"
     sampler.slots.warm_up()
+    prompt_logprobs.warm_up(runner)
     for num_rows, request_counts in _buckets(runner).items():
         logits = _blank_logits(runner, num_rows * num_ranks)
         grammars.warm_up(runner, logits)
-        # Prompt logprobs make the runner hand over whole rows.
-        sampler.placed(jax.device_put(logits, sampler.axes.by_rank))
         if not runner.speculative_config:
-            sampler.sample(logits, processes=processes)
+            sampler.sample(logits)
             continue
         drafts = jnp.zeros(len(logits), jnp.int32, device=sampler.axes.by_rank)
         for num_reqs in request_counts:
-            sampler.verify(logits, drafts, np.zeros(num_reqs * num_ranks, np.int32), {}, processes=processes)
+            sampler.verify(logits, drafts, np.zeros(num_reqs * num_ranks, np.int32), {})
 
 
 def _with_warmed_up_states(
