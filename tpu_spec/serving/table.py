@@ -48,12 +48,6 @@ class Table(NamedTuple):
         ]
         return table._replace(token_ids=written.set(token_ids, mode="drop"))
 
-    def appended_at(self, rows: jax.Array, token_ids: jax.Array) -> Self:  # i32[n], i32[n, any]
-        """Appends to some rows, and writes back only the arrays that this changes."""
-        old = self.take(rows)
-        new = old.appended(token_ids)
-        return jax.tree.map(lambda x, was, now: x if now is was else put_rows(x, rows, now), self, old, new)
-
     def tokens_at(self, positions: jax.Array) -> jax.Array:  # i32[B, n] -> i32[B, n]
         return jnp.take_along_axis(self.token_ids, positions, axis=1, mode="clip")
 
