@@ -100,6 +100,16 @@ def test_the_budget_counts_drafts(implementation, method, budget, prompt, drafts
     assert harness.emitted(result) == expected
 
 
+@pytest.mark.parametrize(
+    "implementation",
+    [
+        "reference",
+        "xla",
+        pytest.param("pallas", marks=pytest.mark.slow),
+        pytest.param("triton", marks=[pytest.mark.slow, pytest.mark.exhaustive]),  # 40 s, interpreted
+    ],
+    indirect=True,
+)
 def test_speculation_writes_the_tokens_of_a_run_without_it(implementation):
     rng, length, rows, slots = np.random.default_rng(2), 12, np.arange(ROWS)[:, None], np.arange(DRAFTS + 1)
     num_forced = num_closed_in_drafts = 0
