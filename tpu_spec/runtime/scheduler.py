@@ -300,8 +300,6 @@ class Scheduler:
             return
         k, choice = self._step.num_drafts, None
         num_steps = 1 if any(running.generation.grammar for running in batch) else self._config.num_steps
-        if k and self._waiting and len(self._running) == self._config.max_num_seqs:
-            num_steps = -(-num_steps // 2)  # a finished sample's slot idles until the next call has been read
         if self._auto_k:
             choice = self._auto_k.choose(self._config.bucket_for(len(batch)), num_steps)
             k, num_steps = choice.k, choice.num_steps
