@@ -54,18 +54,17 @@ def test_rollouts_on_the_trainers_chips_or_on_others(family, lora, devices, shap
     is_shared, mesh = shape == (2, 2), mesh_of(jax.devices()[devices], shape)
     trainers = mesh if is_shared else mesh_of(jax.devices()[:2], (2, 1))
     model, trained = make_model(family, lora), (nnx.Param if lora is None else nnx.LoRAParam,)
-
-    def put(state):
-        nnx.update(model, jax.device_put(state, nnx.get_named_sharding(state, trainers)))
-
-    put(nnx.state(model))
+    nnx.update(model, jax.device_put(nnx.state(model), nnx.get_named_sharding(nnx.state(model), trainers)))
     rollout = make_rollout(model, mesh, implementation=None)
     assert is_sharing_weights(model, rollout.model()) == is_shared
     with mesh:
         rollout.generate(PROMPTS, CONFIG)
-        put(random_like(nnx.state(model, trained), 1))
+        whole = jax.NamedSharding(trainers, jax.P())  # a trainer's step may change how an array is split
+        nnx.update(model, jax.device_put(random_like(nnx.state(model, trained), 1), whole))
         if not is_shared:
-            rollout.update_params(nnx.state(model, trained), trained)
+            # Tunix's `sync_weights` forbids a way through the host, which unequal numbers of chips need.
+            with jax.transfer_guard_host_to_device("disallow_explicit" if mesh.size == 2 else "allow"):
+                rollout.update_params(nnx.state(model, trained), trained)
         with record_compiles() as compiled:
             output = rollout.generate(PROMPTS, CONFIG)
     assert compiled == []

@@ -15,7 +15,7 @@ from tunix.rl import common, reshard
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
 from tpu_spec.integrations.tunix import settings
-from tpu_spec.integrations.tunix.targets import build_engine
+from tpu_spec.integrations.tunix.targets import build_engine, split_like
 from tpu_spec.integrations.tunix.worker import Round, Worker
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.models.caller_mesh import mesh_of
@@ -130,7 +130,7 @@ class TpuSpecRollout(BaseRollout):
         """Takes all of the model's state, or the part that `filter_types` selects, for the next round."""
         if filter_types is not None:
             shardings = jax.tree.map(lambda array: array.sharding, nnx.state(self._module, filter_types))
-            params = reshard.reshard_pytree(params, shardings)
+            params = reshard.reshard_pytree(jax.tree.map(split_like, params, shardings), shardings)
         state = nnx.merge_state(self._state, params)
         self._module, self._state = nnx.merge(self._graph, state), state
 

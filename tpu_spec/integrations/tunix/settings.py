@@ -86,7 +86,7 @@ def _refuse_unsupported(config: Any) -> None:
 
 
 def _seed(seed: Any) -> Any:
-    """Takes an integer or a JAX key. `jax.random.key(7)` is the seed 7."""
+    """Takes an integer or a JAX key. `jax.random.key(7)` is the seed 7, and a longer key is folded."""
     if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
     if np.ndim(seed) == 1 and getattr(seed, "dtype", None) == np.uint32:

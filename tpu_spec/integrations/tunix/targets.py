@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from tpu_spec.integrations.tunix import own_forward, paged_llama
 from tpu_spec.integrations.tunix.worker import Convert
@@ -19,6 +19,7 @@ from tpu_spec.proposers.loading import Draft, load_proposer
 from tpu_spec.runtime.engine import Engine
 
 _FEWEST_SLOTS = 8  # a learner that sends one prompt a call does so from many threads
+_SMALL_BYTES = 4 << 20  # to split such an array anew, a way through the host is quicker than compiling
 _DEFAULTS = {
     "num_steps": 64,  # nobody reads the tokens as they come, so the host may as well look less often
     "max_queue_len": sys.maxsize,
@@ -73,6 +74,17 @@ def build_engine(
     return engine, convert
 
 
+def split_like(array: jax.Array, sharding: Sharding) -> jax.Array:
+    """Splits an array that way on its own chips. `jax.device_put` would take it through the host for that."""
+    mesh = caller_mesh.mesh_of(array)
+    if mesh is None or not isinstance(sharding, NamedSharding) or mesh.size != sharding.num_devices:
+        return array
+    if array.sharding.shard_shape(array.shape) == sharding.shard_shape(array.shape):
+        return array
+    alike = Mesh(mesh.devices.reshape(sharding.mesh.axis_sizes), sharding.mesh.axis_names)
+    return jax.jit(jnp.copy, out_shardings=NamedSharding(alike, sharding.spec))(array)
+
+
 def _shape_on(mesh: Mesh | None, array: jax.Array) -> jax.ShapeDtypeStruct:
     sharding = (
         NamedSharding(mesh, caller_mesh.spec_of(array)) if mesh else SingleDeviceSharding(jax.devices()[0])
@@ -81,11 +93,14 @@ def _shape_on(mesh: Mesh | None, array: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def _placed(shapes: Any, state: Any) -> Any:
-    """A trainer's step may return the same split under another name, for which `jax.jit` would compile."""
+    """A trainer's step may return an array split in another way, as it does with LoRA's."""
 
     def place(like: Any, array: jax.Array) -> jax.Array:
         array = array if array.dtype == like.dtype else array.astype(like.dtype)
-        return array if array.sharding == like.sharding else jax.device_put(array, like.sharding)
+        if array.sharding == like.sharding:
+            return array
+        array = split_like(array, like.sharding) if array.nbytes > _SMALL_BYTES else array
+        return jax.device_put(array, like.sharding)
 
     return jax.tree.map(place, shapes, state)
 
