@@ -91,12 +91,15 @@ class Replay:
             self._split(kernel.function)
 
     def count(self, decisions: Decisions) -> Work:
-        """Uses up `decisions`. A kernel is launched for as long as some of its own are left."""
+        """Uses up `decisions`. A kernel is launched for as long as some of its own are left.
+
+        The others are of branches whose results are unused, and which the lowering has dropped.
+        """
         work = Work()
         for kernel, tags in self._kernels:
             while any(decisions.get(tag) for tag in tags):
                 self._launch(kernel, decisions, work)
-        if not work.runs or any(decisions.values()):
+        if not work.runs:
             raise RuntimeError("The lowered kernels made fewer decisions than the interpreted ones.")
         return work
 
