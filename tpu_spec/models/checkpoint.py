@@ -38,10 +38,10 @@ _INTEGER_TYPES = {"int64", "int32", "int16", "uint8", "bool", "I64", "I32", "I16
 
 
 class _LateBar(huggingface_hub.utils.tqdm):
-    """Shows only once a download has lasted a while, so never for files that are cached."""
+    """Shows only once a download has lasted a while, so never for cached files, and only on a terminal."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+        super().__init__(*arguments, **{"disable": None} | options | {"delay": 2, "leave": False})
 
     def display(self, *arguments: Any, **options: Any) -> Any:
         is_late = self.format_dict["elapsed"] >= self.delay
