@@ -28,7 +28,7 @@ class SuffixProposer(Proposer):
     supports_prefix_caching = True
 
     store_tokens: int = 1 << 20
-    sure_match: int = 2
+    sure_match: int = 5
 
     def __post_init__(self) -> None:
         limits = {"store_tokens": (0, 1 << 27), "sure_match": (1, suffix_store.MAX_CONTEXT)}
