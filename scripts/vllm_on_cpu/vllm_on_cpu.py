@@ -56,6 +56,9 @@ def replace_tpu_parts() -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=_COORDINATOR,
         )
+        # tpu-inference loads weights through the first CPU device, which it takes to be its own host's.
+        devices = jax.devices
+        jax.devices = lambda backend=None: jax.local_devices() if backend == "cpu" else devices(backend)
 
 
 def paged_attention(

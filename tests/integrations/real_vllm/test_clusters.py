@@ -6,12 +6,14 @@ import os
 import pytest
 
 from tests.integrations.real_vllm import clusters, engines, expected
+from tests.integrations.real_vllm.test_heads import write_as_trained
 
 pytestmark = [
     pytest.mark.exhaustive,
     pytest.mark.skipif("VLLM_ON_CPU_WITH_RAY" not in os.environ, reason="needs scripts/test-vllm --hosts"),
 ]
-REQUESTS = expected.mixed_requests()
+REQUESTS = expected.mixed_requests() + expected.for_reasoning_and_training()
+TWO_HOSTS = {"nodes": [{"VLLM_ON_CPU_HOST": "0/2"}, {"VLLM_ON_CPU_HOST": "1/2"}], "tensor_parallel_size": 2}
 EXECUTORS = {
     "default": {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "1"},
     "compiled_graph": {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0"},
@@ -23,10 +25,12 @@ def check(model):
     alone = engines.run(model, REQUESTS).answers
 
     def check(**options):
-        *answers, dead_end = clusters.run(model, [*REQUESTS, expected.DEAD_END], **options).answers
+        run = clusters.run(model, [*REQUESTS, expected.DEAD_END], **options)
+        *answers, dead_end = run.answers
         expected.check_all(REQUESTS, answers)
         assert [each.token_ids for each in answers] == [each.token_ids for each in alone]
         assert "No token is left" in dead_end.stop_reason
+        return run.counters
 
     return check
 
@@ -37,8 +41,17 @@ def test_a_worker_gets_the_switch_from_the_engine(check, executor):
 
 
 def test_two_hosts_split_the_model_and_compile_nothing_after_warm_up(check):
-    nodes = [{"VLLM_ON_CPU_HOST": f"{index}/2"} for index in range(2)]
-    check(nodes=nodes, variables={"VLLM_XLA_CHECK_RECOMPILATION": "1"}, tensor_parallel_size=2, warms_up=True)
+    check(**TWO_HOSTS, variables={"VLLM_XLA_CHECK_RECOMPILATION": "1"}, warms_up=True)
+
+
+def test_two_hosts_draft_with_a_head_from_train_draft(check, tmp_path):
+    speculation = {
+        "method": "eagle3",
+        "model": write_as_trained(tmp_path / "head", 0),
+        "num_speculative_tokens": 2,
+    }
+    counters = check(**TWO_HOSTS, speculative_config=speculation)
+    assert counters["spec_decode_num_accepted_tokens"] > 0
 
 
 def test_two_hosts_are_two_pipeline_stages(check):

@@ -1,9 +1,11 @@
-"""The plug-in is on in every process, or vLLM does not start. test_clusters.py has whole runs."""
+"""What several hosts ask of the plug-in, against vLLM's real classes. test_clusters.py has whole runs."""
 
 import concurrent.futures
 import dataclasses
+import functools
 import os
 
+import numpy as np
 import pytest
 
 from tests.integrations.real_vllm import engines
@@ -72,3 +74,58 @@ def variables_that_ray_copies():
 
 def test_ray_copies_the_switch():
     assert "TPU_SPEC_VLLM" in in_a_process(variables_that_ray_copies)
+
+
+def warm_up_as_one_of_two_hosts(model):
+    import jax
+    from jax.experimental import multihost_utils
+    from tpu_inference.runner.tpu_runner import TPUModelRunner
+    from tpu_inference.worker.tpu_worker import TPUWorker
+
+    from tpu_spec.integrations.vllm.hooks import around
+    from tpu_spec.integrations.vllm.slots import Slots
+
+    events = []
+
+    def note(event, original, *args, **kwargs):
+        events.append(event)
+        return original(*args, **kwargs)
+
+    def stop(*args):
+        raise StopBeforeTheCache
+
+    jax.process_count = lambda: 2
+    multihost_utils.sync_global_devices = events.append
+    around(Slots, "__init__", functools.partial(note, "histories"))
+    around(TPUWorker, "determine_available_memory", functools.partial(note, "free memory"))
+    around(TPUModelRunner, "initialize_kv_cache", stop)
+    with pytest.raises(StopBeforeTheCache):
+        engines._run(model, [], warms_up=True)
+    return events
+
+
+class StopBeforeTheCache(Exception):
+    pass
+
+
+@pytest.mark.exhaustive
+def test_the_sampler_warms_up_before_the_kv_cache_and_waits_for_other_hosts(model):
+    events = in_a_process(warm_up_as_one_of_two_hosts, model)
+    assert events[:2] == ["histories", "free memory"]
+    assert "sample" in events  # the barrier has the program's name
+
+
+def place_a_drafters_input_under_ray(switch):
+    import jax
+    from tpu_inference.spec_decode.jax import eagle3
+
+    load_plug_ins(switch)
+    os.environ["TPU_MULTIHOST_BACKEND"] = "ray"
+    with jax.set_mesh(mesh := jax.sharding.Mesh(jax.devices(), "data")):
+        return eagle3.device_array(mesh, np.arange(4), sharding=jax.P("data")).tolist()
+
+
+def test_only_with_its_fix_can_a_drafter_place_its_inputs_under_ray():
+    assert in_a_process(place_a_drafters_input_under_ray, "1") == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="sharding should be"):
+        in_a_process(place_a_drafters_input_under_ray, "0")

@@ -17,7 +17,14 @@ from tpu_spec.integrations.vllm import (
     step,
     warm_up,
 )
-from tpu_spec.integrations.vllm.fixes import eagle_warm_up, grammars, input_batch, ngram, preemption
+from tpu_spec.integrations.vllm.fixes import (
+    eagle_warm_up,
+    grammars,
+    input_batch,
+    ngram,
+    preemption,
+    ray_drafters,
+)
 
 
 @functools.cache
@@ -25,6 +32,6 @@ def apply() -> None:
     of_a_step = (step, outputs, prompt_logprobs, failures, drafters, decode_loop)
     for part in (modes, admission, hosts, *of_a_step, heads, warm_up):
         part.install()
-    for fix in (eagle_warm_up, grammars, input_batch, ngram, preemption):
+    for fix in (eagle_warm_up, grammars, input_batch, ngram, preemption, ray_drafters):
         fix.install()
     init_logger("tpu_inference.tpu_spec").info("Sampling and verification are done by tpu-spec.")
