@@ -22,8 +22,8 @@ from tpu_spec.integrations.vllm.fixes import (
     grammars,
     input_batch,
     ngram,
+    placement,
     preemption,
-    ray_drafters,
 )
 
 
@@ -32,6 +32,6 @@ def apply() -> None:
     of_a_step = (step, outputs, prompt_logprobs, failures, drafters, decode_loop)
     for part in (modes, admission, hosts, *of_a_step, heads, warm_up):
         part.install()
-    for fix in (eagle_warm_up, grammars, input_batch, ngram, preemption, ray_drafters):
+    for fix in (eagle_warm_up, grammars, input_batch, ngram, placement, preemption):
         fix.install()
     init_logger("tpu_inference.tpu_spec").info("Sampling and verification are done by tpu-spec.")
