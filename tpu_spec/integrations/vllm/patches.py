@@ -24,6 +24,7 @@ from tpu_spec.integrations.vllm.fixes import (
     ngram,
     placement,
     preemption,
+    scored_prompts,
 )
 
 
@@ -32,6 +33,6 @@ def apply() -> None:
     of_a_step = (step, outputs, prompt_logprobs, failures, drafters, decode_loop)
     for part in (modes, admission, hosts, *of_a_step, heads, warm_up):
         part.install()
-    for fix in (eagle_warm_up, grammars, input_batch, ngram, placement, preemption):
+    for fix in (eagle_warm_up, grammars, input_batch, ngram, placement, preemption, scored_prompts):
         fix.install()
     init_logger("tpu_inference.tpu_spec").info("Sampling and verification are done by tpu-spec.")
