@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.integrations.real_vllm import clusters, engines, expected
+from tests.integrations.real_vllm.test_heads import write_as_trained
 
 pytestmark = [
     pytest.mark.exhaustive,
@@ -29,6 +30,7 @@ def check(model):
         expected.check_all(REQUESTS, answers)
         assert [each.token_ids for each in answers] == [each.token_ids for each in alone]
         assert "No token is left" in dead_end.stop_reason
+        return run.counters
 
     return check
 
@@ -40,6 +42,12 @@ def test_a_worker_gets_the_switch_from_the_engine(check, executor):
 
 def test_two_hosts_split_the_model_and_compile_nothing_after_warm_up(check):
     check(**TWO_HOSTS, variables={"VLLM_XLA_CHECK_RECOMPILATION": "1"}, warms_up=True)
+
+
+def test_two_hosts_draft_with_a_head_from_train_draft(check, tmp_path):
+    head = write_as_trained(tmp_path / "head", scale=0)
+    speculation = {"method": "eagle3", "model": head, "num_speculative_tokens": 2}
+    assert check(**TWO_HOSTS, speculative_config=speculation)["spec_decode_num_accepted_tokens"] > 0
 
 
 def test_two_hosts_are_two_pipeline_stages(check):
