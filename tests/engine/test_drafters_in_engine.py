@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 DSPARK = DRAFTERS["speculators, DSpark"]
+SURE_MATCH = 2  # so that short texts are drafted from both sources
 OPTIONS = {
     "max_num_seqs": 4,
     "min_batch_bucket": 4,
@@ -59,7 +60,8 @@ class Recorder(Proposer):
 
 
 def recording_engine(target, draft, **options):
-    model, proposer, *_ = load_pretrained(target, draft, None, "float32")
+    settings = {"sure_match": SURE_MATCH} if isinstance(draft, list) else None
+    model, proposer, *_ = load_pretrained(target, draft, settings, "float32")
     recorder = Recorder(proposer)
     return Engine(model, proposer=recorder, **OPTIONS | options), recorder
 
@@ -87,7 +89,7 @@ def test_drafts_after_rejections_preemption_and_lookups_equal_drafts_from_scratc
     recorder.steps, num_looked_up = None, 0
     for sequence, proposed, logits in steps:
         length, continuation = plain_match(sequence, 24, len(proposed))
-        if length >= 2:
+        if length >= SURE_MATCH:
             num_looked_up += 1
             assert proposed == continuation
             np.testing.assert_array_equal(np.exp(logits), np.eye(VOCAB)[proposed])

@@ -86,8 +86,12 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def _with_shapes(proposer: Proposer, shapes: Mapping[int, Any]) -> Proposer:
-    """Returns a proposer that has these shapes in place of the arrays with these ids."""
-    if not any(id(leaf) in shapes for leaf in jax.tree.leaves(proposer.params)):
+    """Returns a proposer that has these shapes in place of the arrays with these ids.
+
+    One of the caller's own class may have state that the caller goes on using, so it is never copied.
+    """
+    is_built_in = type(proposer).__module__.startswith("tpu_spec.proposers.")
+    if not is_built_in or not any(id(leaf) in shapes for leaf in jax.tree.leaves(proposer.params)):
         return proposer
     result = copy.copy(proposer)
     parts = {name: _with_shapes(x, shapes) for name, x in vars(proposer).items() if isinstance(x, Proposer)}
