@@ -30,6 +30,11 @@ def target(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("target"))
 
 
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("newer"), seed=5)
+
+
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory, target):
     """The target with noise on its weights, so that some drafts are accepted and some are not."""

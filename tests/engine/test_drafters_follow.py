@@ -23,11 +23,6 @@ def assert_same_weights(engine, expected):
 
 
 @pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("newer"), seed=5)
-
-
-@pytest.fixture(scope="module")
 def taker(tmp_path_factory):
     """A head with a vocabulary of its own, and no LM head for it."""
     config, tensors = tiny.eagle3_head()

@@ -29,11 +29,6 @@ def tensors_of(folder):
 
 
 @pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("newer"), seed=5)
-
-
-@pytest.fixture(scope="module")
 def taker(tmp_path_factory):
     """A head that shares the target's embedding, and copies rows of its LM head."""
     config, tensors = tiny.eagle3_head()

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tpu_spec.metadata.packing import naming_request
 from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.runtime.generation import Generation
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
@@ -53,10 +54,8 @@ def accept_each(accept: Callable[..., Any], prompts: Any, params: Any, **lists: 
         if values is not None and (not isinstance(values, Sequence) or len(values) != len(prompts)):
             raise ValueError(f"{name} must be a list with one entry for each of the {len(prompts)} prompts.")
     for index, prompt in enumerate(prompts):
-        try:
+        with naming_request(index):
             requests.append(accept(index, prompt, *(values and values[index] for values in lists.values())))
-        except ValueError as error:
-            raise ValueError(f"Request {index}: {error}") from None
     return requests
 
 

@@ -107,7 +107,7 @@ class SpeculativeLoop:
         """Returns the request as `add` takes it in, with `max_tokens` cut to its room, or raises."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams, not {params!r}.")
-        if names := in_use(params, ("stop", *ENGINE_PARAMETERS)):
+        if names := in_use(params, ENGINE_PARAMETERS):
             raise ValueError(f"{names[0]}={getattr(params, names[0])!r:.80} needs an Engine.")
         token_ids = parse_token_ids("The prompt", prompt, self.vocab_size)
         if len(token_ids) == 0:
