@@ -128,3 +128,13 @@ def test_the_guard_names_what_was_compiled_after_warm_up(caplog):
     assert (names, record.levelno, "double" in record.message) == (["jit(double)"], logging.WARNING, True)
     with pytest.raises(ValueError, match="action"), recompile_guard("ignore"):
         pass
+
+
+def test_the_guard_outlives_a_library_that_clears_jaxs_listeners():
+    triple = jax.jit(lambda x: 3 * x)
+    with recompile_guard("log") as names:
+        for size in (1, 2):
+            jax.monitoring.clear_event_listeners()
+            triple(np.zeros(size))
+    triple(np.zeros(3))
+    assert len(names) == 2

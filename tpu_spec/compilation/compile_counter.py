@@ -1,7 +1,9 @@
 """Watches XLA compilations. A program that is loaded from the persistent cache counts as one."""
 
 import contextlib
+import functools
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,9 +51,19 @@ def record_compiles(report: Callable[[str, float], None] | None = None) -> Itera
             if report:
                 report(names[-1], duration_secs)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    def subscribe() -> None:
+        """Tunix clears JAX's listeners when a logger closes. Only JAX holds this one, so it then dies."""
+        nonlocal renewal
+        listener = functools.partial(listen)
+        jax.monitoring.register_event_duration_secs_listener(listener)
+        renewal = weakref.finalize(listener, subscribe)
+        renewal.atexit = False
+
+    renewal: Any = None
+    subscribe()
     try:
         yield names
     finally:
-        with contextlib.suppress(AssertionError):  # Tunix, for one, clears JAX's listeners when it closes
-            jax.monitoring.unregister_event_duration_listener(listen)
+        listener, *_ = renewal.detach()
+        with contextlib.suppress(AssertionError):  # cleared while the traceback of a report kept it alive
+            jax.monitoring.unregister_event_duration_listener(listener)
