@@ -45,7 +45,8 @@ class Program:
             kernels = replay.Replay(mosaic.kernels_of(mosaic.lower("v5e", self, self.shapes())))
         record = decisions.recorder(functools.partial(self, implementation="pallas"), [self.shapes()])
         widened = workloads.widen(rows, self.num_rows, self.vocab_size)
-        return lambda case: kernels.count(record(self.arguments(widened, case)))
+        # A sampling mask needs a kept set's edge, and leaves its mass unused.
+        return lambda case: kernels.count(record(self.arguments(widened, case)), may_drop=self.gives_masks)
 
     def shapes(self) -> dict[str, Any]:
         def logits(*positions: int) -> jax.ShapeDtypeStruct:

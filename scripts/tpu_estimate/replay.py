@@ -90,16 +90,16 @@ class Replay:
         for kernel in kernels:
             self._split(kernel.function)
 
-    def count(self, decisions: Decisions) -> Work:
+    def count(self, decisions: Decisions, *, may_drop: bool = False) -> Work:
         """Uses up `decisions`. A kernel is launched for as long as some of its own are left.
 
-        The others are of branches whose results are unused, and which the lowering has dropped.
+        With `may_drop`, the others are of branches whose results are unused, which the lowering drops.
         """
         work = Work()
         for kernel, tags in self._kernels:
             while any(decisions.get(tag) for tag in tags):
                 self._launch(kernel, decisions, work)
-        if not work.runs:
+        if not work.runs or (any(decisions.values()) and not may_drop):
             raise RuntimeError("The lowered kernels made fewer decisions than the interpreted ones.")
         return work
 

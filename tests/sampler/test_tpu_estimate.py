@@ -65,6 +65,14 @@ def test_a_record_that_does_not_fit_the_kernel_is_refused(replayer_and_recorder,
         replayer.count({tag: deque(outcomes)})
 
 
+def test_a_decision_that_no_lowered_kernel_makes_is_refused(replayer_and_recorder):
+    replayer, record = replayer_and_recorder
+    (tag,) = record(rows_starting_with(0, 0))
+    with pytest.raises(RuntimeError, match="fewer decisions"):
+        replayer.count({tag: deque([0, 0]), tag + 1: deque([1])})
+    assert replayer.count({tag: deque([0, 0]), tag + 1: deque([1])}, may_drop=True).bundles > 0
+
+
 def test_importing_the_estimate_leaves_the_other_tests_their_gpu():
     code = "import jax, scripts.tpu_estimate.__main__; assert jax.config.jax_platforms == 'cuda,cpu'"
     environment = os.environ | {"JAX_PLATFORMS": "cuda,cpu"}
