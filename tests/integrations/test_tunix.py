@@ -210,6 +210,9 @@ def test_the_fields_become_sampling_parameters(seed):
         ({"rollout_vllm_kwargs": {"seed": 1}}, "rollout_vllm_kwargs"),
         ({"rollout_vllm_logprobs_mode": "raw_logits"}, "rollout_vllm_logprobs_mode"),
         *(({"rollout_vllm_sampling_kwargs": {x: 2}}, f"\\b{x}\\b") for x in ("n", "best_of", "temperature")),
+        ({"rollout_vllm_sampling_kwargs": {"skip_special_tokens": False}}, "skip_special_tokens"),
+        ({"rollout_vllm_sampling_kwargs": {"truncate_prompt_tokens": 4}}, "truncate_prompt_tokens"),
+        ({"rollout_vllm_sampling_kwargs": {"bad_words": ["7"]}}, "bad_words"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(fields, named, llama, rollout):

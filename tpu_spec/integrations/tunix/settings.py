@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_spec.metadata.params import PARAMETERS, SamplingParams, parse_integer, parse_list
+from tpu_spec.metadata.params import ENGINE_PARAMETERS, PARAMETERS, SamplingParams, parse_integer, parse_list
 
 HONOURED = {
     "max_tokens_to_generate", "temperature", "top_p", "top_k", "seed", "eos_tokens", "return_logprobs",
@@ -41,8 +41,10 @@ OF_OTHER_ENGINES = {
         "load_format", "max_running_requests", "log_level",
     )),
 }  # fmt: skip
-# A `RolloutOutput` has no place for what these give, and the text is made by Tunix's tokenizer.
-_NOT_IN_A_ROLLOUT = {"n", "stop", "prompt_logprobs", "logprob_token_ids", "ignore_eos"}
+# A `RolloutOutput` has no place for what these give, or they touch the prompt or the text, which are Tunix's.
+_NOT_IN_A_ROLLOUT = {
+    *ENGINE_PARAMETERS, "logprob_token_ids", "ignore_eos", "trace_decode_token_ids"
+} - {"repetition_detection"}  # fmt: skip
 _LOGPROBS_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed_logprobs"}
 
 
