@@ -65,7 +65,7 @@ class EngineConfig:
         elif k != "auto":
             raise ValueError(f"num_speculative_tokens must be an integer or 'auto', not {k!r}.")
         for name in ("enable_prefix_caching", "return_sampling_mask"):
-            check_flag(name, getattr(self, name))
+            object.__setattr__(self, name, arguments.check_flag(name, getattr(self, name)))
         object.__setattr__(self, "thinking_tags", _parse_tags(self.thinking_tags))
         arguments.check_choice("method", self.method, METHODS)
         arguments.check_logprobs_mode(self.logprobs_mode)
@@ -157,11 +157,6 @@ class EngineConfig:
     def request_capacities(self) -> Capacities:
         """By default no output can overflow its history."""
         return self.capacities or Capacities(max_distinct_output_tokens=self.max_model_len)
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
 def _parse_tags(value: Any) -> tuple[str | tuple[int, ...], ...] | None:

@@ -22,7 +22,7 @@ from tpu_spec.models.generation_config import sampling_defaults
 from tpu_spec.models.interface import Model
 from tpu_spec.proposers import Proposer
 from tpu_spec.proposers.loading import Draft
-from tpu_spec.runtime.config import EngineConfig, check_flag
+from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.devices import from_first_host, tensor_parallel_mesh
 from tpu_spec.runtime.fused_step import FusedStep
 from tpu_spec.runtime.grammar import Grammar
@@ -35,7 +35,7 @@ from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler
 from tpu_spec.runtime.stats import EngineStats
 from tpu_spec.runtime.weight_updates import Checkpoints, WeightUpdates
-from tpu_spec.sampler.arguments import check_choice
+from tpu_spec.sampler.arguments import check_choice, check_flag
 from tpu_spec.serving.scopes import Scopes
 from tpu_spec.text.tokenizer import Tokenizer
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tpu_spec.core.noise import mix
 from tpu_spec.proposers.lookup.ngram import Match
 
 CONTEXT_LENGTHS = (2, 3, 5, 9, 24)
@@ -92,7 +93,7 @@ def _hashes(
     salts = np.random.default_rng(0).integers(0, 2**32, (2, 1, MAX_CONTEXT), np.uint32)
     is_inside = np.arange(MAX_CONTEXT) < np.array(CONTEXT_LENGTHS)[:, None]
     tokens = contexts.reshape(-1, 1, 1, MAX_CONTEXT).astype(jnp.uint32)
-    sums = jnp.where(is_inside[None, None], _scramble(tokens ^ salts[None]), 0).sum(axis=-1, dtype=jnp.uint32)
+    sums = jnp.where(is_inside[None, None], mix(tokens ^ salts[None]), 0).sum(axis=-1, dtype=jnp.uint32)
     places, keys = (sums[:, index].reshape(*contexts.shape[:-1], -1) for index in range(2))
     places %= np.uint32(num_entries)
     if scopes is not None:
@@ -106,12 +107,5 @@ def _shuffled(places: jax.Array, num_entries: int, words: list[jax.Array]) -> ja
     side = np.uint32(math.isqrt(num_entries))
     row, column = places // side, places % side
     for word in words:
-        row, column = column, (row + _scramble(column ^ word) % side) % side
+        row, column = column, (row + mix(column ^ word) % side) % side
     return row * side + column
-
-
-def _scramble(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
