@@ -72,10 +72,17 @@ def to_numpy(array: jax.Array) -> np.ndarray:
     return np.ascontiguousarray(jax.device_get(array))
 
 
+def as_numpy(name: str, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} must have rows of one length.") from None
+
+
 def as_integers(name: str, values: Any) -> Any:
     """Returns an integer array that `jax.jit` takes as one argument, without compiling anything."""
     if not isinstance(values, jax.Array):
-        values = np.asarray(values)
+        values = as_numpy(name, values)
         if values.size == 0 or values.dtype.kind in "iu":
             values = values.astype(np.int32)
     if not jnp.issubdtype(values.dtype, jnp.integer):

@@ -117,12 +117,19 @@ def test_one_row_needs_no_leading_axis_and_an_unknown_id_scores_nan(as_array):
     assert np.isnan([token_logprobs(row, 3), token_logprobs(row, 1, 1, [0, 1, 3])]).all()
 
 
+def test_masks_may_be_the_engines_lists(as_array):
+    rows = as_array(np.log([[1, 2, 5]] * 3, dtype=np.float32))
+    scores = token_logprobs(rows, [1, 1, 1], sampling_mask=[[1], [0, 1, 2], [0, 1]])
+    np.testing.assert_allclose(scores, np.log([1, 2 / 8, 2 / 3]), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         {"logits": np.zeros((2, 5), np.int32)},
         {"logits": np.zeros((3, 5), np.float32)},
         {"token_ids": [0.5, 1]},
+        {"token_ids": [[0], [1, 2]]},
         {"temperature": -1},
         {"temperature": np.nan},
         {"temperature": None},

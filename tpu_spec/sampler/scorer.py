@@ -33,6 +33,15 @@ def token_logprobs(logits: Any, token_ids: Any, temperature: Any, sampling_mask:
     return _token_logprobs(logits, token_ids, temperature, sampling_mask)
 
 
+def padded_masks(masks: Any) -> Any:
+    """Fills lists of unequal lengths up with -1, to a power of two, so that few widths are compiled."""
+    is_lists = isinstance(masks, list) and all(isinstance(ids, list) for ids in masks)
+    if not is_lists or len(lengths := {*map(len, masks)}) < 2:
+        return masks
+    width = 1 << (max(lengths) - 1).bit_length()
+    return [ids + [-1] * (width - len(ids)) for ids in masks]
+
+
 def checked_temperature(temperature: Any) -> Any:
     """Checks values that are on the host. One on a device would cost a wait."""
     if not isinstance(temperature, numbers.Real | np.ndarray | list | tuple) and hasattr(

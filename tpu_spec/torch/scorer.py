@@ -21,9 +21,10 @@ def token_logprobs(
         token_ids: -1 is padding, which scores 0 and has no gradient. An id past the vocabulary scores NaN.
         temperature: a number, or an array that broadcasts to `token_ids`. 0, for greedy, is scored as 1.
         sampling_mask: the distinct ids that each token was drawn from, padded with -1, as `sample` returns
-            them. The softmax is then over those alone, and a token outside them scores -inf with no
-            gradient. A row with no ids stands for the whole vocabulary.
+            them, or one sample's lists from `Engine`. The softmax is then over those alone, and a token
+            outside them scores -inf with no gradient. A row with no ids stands for the whole vocabulary.
     """
+    sampling_mask = scorer.padded_masks(sampling_mask)
     if not tensors.is_tensor(logits):
         return scorer.token_logprobs(logits, token_ids, temperature, sampling_mask)
     from tpu_spec.torch import scorer_autograd

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tpu_spec.metadata.device_cache import DeviceCache
+from tpu_spec.metadata.jax_arrays import as_numpy
 from tpu_spec.metadata.layout import COLUMN, NUM_FLOAT_COLUMNS, unpack_settings
 from tpu_spec.torch import devices
 from tpu_spec.torch.devices import is_tensor
@@ -147,7 +148,7 @@ def to_device(name: str, array: Any, device: Any) -> Any:
             return as_torchax(jnp.array(shared_with_jax(array)))
         return _narrowed(array).to(device)
     if not isinstance(array, jax.Array):
-        return _from_host(name, np.asarray(array), device)
+        return _from_host(name, as_numpy(name, array), device)
     if is_torchax(device):
         return as_torchax(array)
     if (id(array), device) not in _copies:
