@@ -7,6 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from tpu_spec.core.call import Call
+from tpu_spec.metadata.sampling_metadata import packed_of
 
 Axes = tuple[str, ...]
 VocabAxis = str | Axes | None
@@ -30,7 +31,7 @@ class Placement:
         if mesh is None:
             if vocab_axis is not None:
                 raise ValueError(f"{vocab_axis=} needs the mesh that it names: pass mesh= too.")
-            mesh, vocab_axis = _mesh_of(jax.tree.leaves((call.logits, call.positions, call.meta)))
+            mesh, vocab_axis = _mesh_of([call.logits, call.positions, packed_of(call.meta)])
             if mesh is None:
                 return None
         if not isinstance(mesh, Mesh | AbstractMesh):
