@@ -378,6 +378,6 @@ def test_json_follows_its_schema_with_and_without_speculation(plain, speculating
 def test_64_bit_types_and_strict_broadcasting_change_no_token(target, head, plain):
     prompts, params = mixed_requests(3, seed=3)
     expected = plain.generate(prompts, params)
-    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         engine = engine_for.__wrapped__(target, head, max_num_seqs=1)
         assert_same_outputs(engine.generate(prompts, params), expected)

@@ -1,7 +1,8 @@
 """Keeps a caller's global JAX settings out of this package's programs."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -9,6 +10,13 @@ import jax.numpy as jnp
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def usual_numerics() -> Iterator[None]:
+    """Sets the caller's 64-bit types and strict promotion aside, for this thread alone."""
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -22,7 +30,7 @@ def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     @functools.wraps(function)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         arguments, keywords = jax.tree.map(narrow, (arguments, keywords))
-        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with usual_numerics():
             return function(*arguments, **keywords)
 
     return run

@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_spec.compilation import compile_cache
 from tpu_spec.compilation.precompile import CompiledProgram, compile_each
+from tpu_spec.core.jax_settings import usual_numerics
 from tpu_spec.metadata.params import SamplingParams, parse_integer, parse_token_ids
 from tpu_spec.metadata.thinking import ThinkingTags
 from tpu_spec.models.caller_mesh import with_auto_axes
@@ -29,7 +30,6 @@ from tpu_spec.runtime.grammar import Grammar
 from tpu_spec.runtime.intake import Intake, Prompt
 from tpu_spec.runtime.loading import load_pretrained
 from tpu_spec.runtime.outputs import RequestOutput, StreamUpdate
-from tpu_spec.runtime.programs import usual_numerics
 from tpu_spec.runtime.request import HostRequest, accept_each
 from tpu_spec.runtime.runner import Runner
 from tpu_spec.runtime.scheduler import Scheduler

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpu_spec.compilation.compile_cache import NAME_PREFIX
+from tpu_spec.core.jax_settings import usual_numerics
 from tpu_spec.metadata.layout import bitmask_words
 from tpu_spec.metadata.sampling_metadata import metadata_shape, packed_of, tables_of
 from tpu_spec.models import parallel
@@ -28,16 +29,6 @@ _GPU_OPTIONS = {
     ),
     "xla_gpu_graph_min_graph_size": 1,
 }
-
-
-@contextlib.contextmanager
-def usual_numerics() -> Iterator[None]:
-    """Sets the caller's 64-bit types and strict broadcasting aside, for this thread alone.
-
-    JAX's attention kernel takes neither, and the state's types must not depend on them.
-    """
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 class Program(NamedTuple):

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 
 from tpu_spec.compilation import compile_cache
+from tpu_spec.core.jax_settings import usual_numerics
 from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
 from tpu_spec.runtime.fused_step import FusedStep, Report, State
-from tpu_spec.runtime.programs import Programs, mesh_sharding, usual_numerics
+from tpu_spec.runtime.programs import Programs, mesh_sharding
 
 
 class PrefillRow(NamedTuple):
