@@ -44,6 +44,7 @@ def recompile_guard(action: str = "raise") -> Iterator[list[str]]:
 def record_compiles(report: Callable[[str, float], None] | None = None) -> Iterator[list[str]]:
     """Yields a list that gains the function's name whenever anything in this process is compiled."""
     names: list[str] = []
+    renewal: Any = None
 
     def listen(event: str, duration_secs: float, **details: Any) -> None:
         if event == _COMPILE_EVENT:
@@ -59,7 +60,6 @@ def record_compiles(report: Callable[[str, float], None] | None = None) -> Itera
         renewal = weakref.finalize(listener, subscribe)
         renewal.atexit = False
 
-    renewal: Any = None
     subscribe()
     try:
         yield names
