@@ -134,6 +134,7 @@ def test_masks_may_be_the_engines_lists(as_array):
         {"temperature": np.nan},
         {"temperature": None},
         {"temperature": [1, 1, 1]},
+        {"temperature": [[1], [1, 1]]},
         {"sampling_mask": np.ones((2, 5), bool)},
         {"sampling_mask": [0, 1]},
     ],

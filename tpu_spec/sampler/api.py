@@ -11,7 +11,7 @@ from jax import lax
 from tpu_spec.core.call import DEFAULT_CHUNK_BYTES, METHODS, Call, Options
 from tpu_spec.core.jax_settings import in_32_bits
 from tpu_spec.core.results import Answer, SampleOutput, VerifyOutput
-from tpu_spec.metadata.jax_arrays import as_integers
+from tpu_spec.metadata.jax_arrays import as_integers, as_numpy
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata, settings_of, with_settings
 from tpu_spec.sampler import arguments
@@ -131,7 +131,7 @@ def verify(
     if cu_num_logits is not None:
         cu_num_logits = arguments.integers("cu_num_logits", cu_num_logits, (num_reqs + 1,))
     if in_prefill is not None:
-        in_prefill = in_prefill if isinstance(in_prefill, jax.Array) else np.asarray(in_prefill)
+        in_prefill = in_prefill if isinstance(in_prefill, jax.Array) else as_numpy("in_prefill", in_prefill)
         if in_prefill.shape != (num_reqs,):
             raise ValueError(f"in_prefill has shape {in_prefill.shape}, but must be ({num_reqs},).")
     call = Call(

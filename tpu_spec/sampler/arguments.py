@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_spec.core.call import LOGPROBS_MODES
-from tpu_spec.metadata.jax_arrays import as_integers
+from tpu_spec.metadata.jax_arrays import as_integers, as_numpy
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, bitmask_words
 from tpu_spec.metadata.params import parse_integer
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
@@ -87,7 +87,7 @@ def _constant(value: np.int32, size: int) -> jax.Array:
 def check_grammar_bitmask(bitmask: Any, leading: tuple[int, ...], vocab_size: int) -> jax.Array | None:
     if bitmask is None:
         return None
-    bitmask = bitmask if isinstance(bitmask, jax.Array) else np.asarray(bitmask)
+    bitmask = bitmask if isinstance(bitmask, jax.Array) else as_numpy("grammar_bitmask", bitmask)
     words = bitmask_words(vocab_size)
     if bitmask.dtype not in (np.int32, np.uint32):
         raise ValueError(f"grammar_bitmask must be int32, with 32 tokens a word, not {bitmask.dtype}.")

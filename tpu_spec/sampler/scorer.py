@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from tpu_spec.core.jax_settings import in_32_bits
-from tpu_spec.metadata.jax_arrays import as_integers
+from tpu_spec.metadata.jax_arrays import as_integers, as_numpy
 from tpu_spec.metadata.layout import bitmask_words
 
 _LARGEST_UNCHUNKED, _NUM_CHUNKS = 1 << 22, 32  # on a CPU
@@ -48,7 +48,7 @@ def checked_temperature(temperature: Any) -> Any:
         temperature, "shape"
     ):
         return temperature
-    values = np.asarray(temperature)
+    values = as_numpy("temperature", temperature)
     if values.dtype.kind not in "fiu" or not ((values >= 0) & (values < math.inf)).all():
         raise ValueError(f"temperature must be finite and at least 0, not {temperature!r}.")
     return values.astype(np.float32)
