@@ -14,7 +14,10 @@ Result = TypeVar("Result")
 
 @contextlib.contextmanager
 def usual_numerics() -> Iterator[None]:
-    """Sets the caller's 64-bit types and strict promotion aside, for this thread alone."""
+    """Sets the caller's 64-bit types and strict promotion aside, for this thread alone.
+
+    JAX's attention kernel takes neither, and the types of an engine's state must not depend on them.
+    """
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
