@@ -1,5 +1,6 @@
 """`tpu-spec bench sample`, and the sorting sampler that it compares with."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -71,6 +72,23 @@ def test_the_rollout_cases_time_calls_that_give_masks_and_logprobs(monkeypatch):
     assert np.isfinite(scored.logprobs.sampled).all()
     for out in (masked, large):
         assert (out.sampling_mask == out.token_ids[:, None]).sum(axis=1).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("cases", "peers"),
+    [
+        (["greedy", "top-k"], {"sorting", "FlashInfer", "vLLM"}),
+        (["penalty", "penalty-top-p", "extras", "bad-words", *sampler_tasks.ROLLOUT_CASES], {"vLLM"}),
+        ([sampler_tasks.VERIFY_BASELINE, "coupled"], set()),
+    ],
+)
+def test_a_cuda_peer_is_timed_only_on_cases_that_it_can_do(cases, peers, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from tpu_spec.bench import cuda_peers
+
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    for task in sampler_tasks.tasks(workloads.synthetic_rows(2, 1100), cases, [2], 1100):
+        assert cuda_peers.installed(task, torch.zeros(task.logits.shape), []).keys() == peers
 
 
 def test_widening_keeps_a_rows_best_tokens_and_adds_only_from_its_tail():

@@ -46,8 +46,6 @@ def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[],
     if jax.default_backend() == "gpu":
         timers[IN_JIT] = functools.partial(jax_timing.time_ours, task, implementation)
     timers[FLOOR] = functools.partial(_in_a_graph, lambda _: _read(logits))
-    if not task.has_rivals:
-        return timers
     working_paths: list[cuda_peers.Path] = []
 
     def fastest(paths_of: Callable[[], list[cuda_peers.Path]], is_package: bool) -> float:
@@ -60,7 +58,7 @@ def contenders(task: Task, implementation: str | None) -> dict[str, Callable[[],
     timers |= {
         name: functools.partial(fastest, paths_of, name != SORTING) for name, paths_of in peers.items()
     }
-    if peers.keys() != {SORTING}:
+    if peers.keys() - {SORTING}:
         timers[EAGER_PEER] = lambda: min(map(_eagerly, working_paths))
     return timers
 

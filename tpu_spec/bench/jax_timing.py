@@ -34,7 +34,7 @@ def contenders(
     """Returns, for each sampler that can run the task, a function that gives its seconds per call."""
     logits = _place_logits(task.logits, mesh)
     calls: dict[str, tuple[Any, ...]] = {FLOOR: (_read, logits)}
-    if task.has_rivals:
+    if task.only_filters:
         columns = jax.device_put(task.columns(), _everywhere(mesh))
         calls[SORTING] = (sample_by_sorting, logits, *columns)
         # Off a TPU, importing that package asks a cloud metadata server.

@@ -33,8 +33,8 @@ class Task(NamedTuple):
     draft_logits: np.ndarray | None = None  # bf16[B, K, V]
 
     @property
-    def has_rivals(self) -> bool:
-        """The other samplers take a temperature and filters, and nothing else."""
+    def only_filters(self) -> bool:
+        """Whether a sampler that takes a temperature and filters, and gives tokens, does all of the work."""
         case = workloads.CASES.get(self.case)
         return case is not None and not case.num_outputs and not case.has_bad_words
 
