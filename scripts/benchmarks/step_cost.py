@@ -17,7 +17,7 @@ import numpy as np
 
 from tpu_spec import EagleSpeculator, Engine, SamplingParams
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.weights import LlamaWeights, WeightReader, read_llama
 from tpu_spec.proposers import DFlashSpeculator

@@ -5,7 +5,8 @@ import functools
 import jax
 import numpy as np
 
-from tpu_spec.models.layers import Linear, lm_head_of
+from tpu_spec.models.layers import lm_head_of
+from tpu_spec.models.linear import Linear
 from tpu_spec.runtime.loading import load_pretrained, read_config
 from tpu_spec.training import dspark_loss, optimise
 from tpu_spec.training.new_drafters import dspark_config_for, initial_dspark

@@ -9,13 +9,10 @@ from jax import lax
 
 from tpu_spec.models import parallel
 from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.linear import Norm, precision_for, project, rms_norm
+from tpu_spec.models.rope import rotate
 
 LOWEST_SCORE = float(jnp.finfo(jnp.float32).min)
-
-
-def precision_for(dtype: Any) -> lax.Precision:
-    """Accelerators round float32 products to fewer bits unless told not to."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
 class PartialSoftmax(NamedTuple):
@@ -60,11 +57,18 @@ def as_rows(queries: jax.Array) -> jax.Array:  # [B, Q, KV heads, group, D] -> [
     return queries.swapaxes(1, 2).reshape(len(queries), queries.shape[2], -1, queries.shape[4])
 
 
+def visible_keys(batch: PagedBatch, group: int, window: int | None) -> tuple[jax.Array, jax.Array]:
+    """Returns the first and the last position that each row of `as_rows` sees, i32[B, Q x group] each."""
+    positions = jnp.repeat(batch.positions, group, axis=1)
+    return jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0), positions
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PagedAttention:
     """One layer's cache is a pair of arrays, keys and values, each [KV heads, blocks, block size, D]."""
 
     cache_head_axis: ClassVar[int] = 0
+    project = staticmethod(project)  # a block's linear layers, which a GPU has a kernel for too
 
     num_kv_heads: int  # on each chip
     head_dim: int
@@ -76,6 +80,24 @@ class PagedAttention:
         part = jax.ShapeDtypeStruct((self.num_kv_heads, num_blocks, block_size, self.head_dim), self.dtype)
         return (parallel.joined(part, self.mesh, self.cache_head_axis),) * 2
 
+    def attend(
+        self,
+        heads: jax.Array,  # [B, Q, heads, D]: the queries, the keys and the values, as they were projected
+        norms: tuple[Norm, Norm],  # of a query and of a key
+        rotation: tuple[jax.Array, jax.Array],
+        cache: Any,
+        batch: PagedBatch,
+        window: int | None,
+    ) -> tuple[jax.Array, Any]:  # as `__call__`
+        num_heads = heads.shape[2] - 2 * self.num_kv_heads
+        queries, keys, values = jnp.split(heads, [num_heads, num_heads + self.num_kv_heads], axis=2)
+        queries, keys = (
+            rotate(rms_norm(queries, *norms[0]), rotation),
+            rotate(rms_norm(keys, *norms[1]), rotation),
+        )
+        queries = queries.reshape(*queries.shape[:2], self.num_kv_heads, -1, self.head_dim)
+        return self(queries, keys, values, cache, batch, window)
+
     def __call__(
         self,
         queries: jax.Array,  # [B, Q, KV heads, heads per KV head, D]
@@ -86,10 +108,9 @@ class PagedAttention:
         window: int | None,
     ) -> tuple[jax.Array, Any]:  # like `queries`, and the cache with these keys and values written in place
         cache = self.write(cache, keys, values, batch.slot_mapping)
-        positions = jnp.repeat(batch.positions, queries.shape[3], axis=1)
-        first_keys = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+        first_keys, last_keys = visible_keys(batch, queries.shape[3], window)
         softmax = self.read_context(
-            as_rows(queries), cache, batch.block_tables, first_keys, batch.sequence_lengths, positions
+            as_rows(queries), cache, batch.block_tables, first_keys, batch.sequence_lengths, last_keys
         )
         return softmax.result(queries), cache
 

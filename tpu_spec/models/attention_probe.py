@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.linear import NO_NORM, Linear, Norm
 from tpu_spec.models.tpu_attention import RaggedPagedAttention
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.sampler.backends import trials
@@ -54,6 +54,8 @@ def fault(
     kernel = _kernel_like(on_one_chip, platform)
     ours, theirs = (_outputs(x, heads_per_kv_head, window, width) for x in (kernel, on_one_chip))
     gap, tolerance = np.abs(ours - theirs).max(), 1e-3 if xla.dtype == jnp.float32 else 5e-2
+    if kernel.project is not xla.project:
+        gap = np.maximum(gap, np.abs(_projected(kernel) - _projected(xla)).max())
     return None if gap <= tolerance else f"It differs from XLA's by {gap:.2g}."
 
 
@@ -70,22 +72,33 @@ def _kernel_like(xla: PagedAttention, platform: str) -> PagedAttention:
 def _outputs(attention: PagedAttention, heads_per_kv_head: int, window: int | None, width: int) -> np.ndarray:
     rng, starts, outputs = np.random.default_rng(0), np.zeros(3, np.int32), []
     tables = jnp.asarray(rng.permutation(_NUM_BLOCKS).reshape(3, -1), jnp.int32)
+    num_heads = attention.num_kv_heads
     cache = jax.tree.map(jnp.zeros_like, attention.cache_shape(_NUM_BLOCKS, _BLOCK_SIZE))
-    attend = jax.jit(functools.partial(attention, window=window))
+    attend = jax.jit(functools.partial(attention.attend, norms=(NO_NORM, NO_NORM), window=window))
     for counts, step_width in zip(_STEPS, (int(_STEPS.max()), width), strict=True):
         counts = np.minimum(counts, step_width)
         batch = PagedBatch.of(
             jnp.asarray(starts), jnp.asarray(counts), tables, width=step_width, block_size=_BLOCK_SIZE
         )
-        leading = (3, step_width, attention.num_kv_heads)
-        inputs: list[Any] = [
-            jnp.asarray(rng.normal(size=(*leading, *group, attention.head_dim)), attention.dtype)
-            for group in ([heads_per_kv_head], [], [])
-        ]
+        heads = rng.normal(size=(3, step_width, (heads_per_kv_head + 2) * num_heads, attention.head_dim))
+        heads = heads.astype(attention.dtype)
         if isinstance(attention, ContextAttention) and not starts.any():  # its context is only written
-            cache = attention.write(cache, inputs[1], inputs[2], batch.slot_mapping)
+            keys, values = np.split(heads[:, :, -2 * num_heads :], 2, axis=2)
+            cache = attention.write(cache, jnp.asarray(keys), jnp.asarray(values), batch.slot_mapping)
         else:
-            mixed, cache = attend(*inputs, cache, batch)
+            angles = rng.normal(size=(3, step_width, 1, attention.head_dim // 2)).astype(np.float32)
+            mixed, cache = attend(heads, rotation=(np.cos(angles), np.sin(angles)), cache=cache, batch=batch)
             outputs.append(np.asarray(mixed, np.float32)[np.arange(step_width) < counts[:, None]])
         starts = starts + counts
     return np.concatenate(outputs)
+
+
+def _projected(attention: PagedAttention) -> np.ndarray:
+    """A gated layer with a norm and a residual."""
+    rng, shapes = np.random.default_rng(0), ((3, 160), (160, 96), (160,), (3, 48))
+    arrays = [rng.uniform(-0.5, 0.5, shape).astype(attention.dtype) for shape in shapes]
+
+    def layer(x: jax.Array, weight: jax.Array, norm: jax.Array, residual: jax.Array) -> jax.Array:
+        return attention.project(Linear(weight), x, norm=Norm(norm, 1e-5), is_gated=True, residual=residual)
+
+    return np.asarray(jax.jit(layer)(*arrays), np.float32)

@@ -7,31 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models import attention_probe, parallel
-from tpu_spec.models.attention import PagedAttention, precision_for
+from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.rope import rotate
+from tpu_spec.models.linear import Linear, Norm
 
 # A CPU pays for every key that it reads past a sequence's end, and a GPU for every iteration of a loop.
 _KEYS_PER_STEP = {"cpu": 64, "gpu": 2048, "tpu": 512}
-
-
-class Linear(NamedTuple):
-    weight: jax.Array  # [in, out]: on a CPU this order is up to twice as fast as a checkpoint's
-    bias: jax.Array | None = None
-
-    def __call__(self, x: jax.Array, sum_over: Any = None) -> jax.Array:  # [..., in] -> [..., out]
-        """`sum_over` names the axes of a `shard_map` whose chips each hold a part of the input."""
-        rows = x.reshape(-1, x.shape[-1])
-        num_rows = len(rows)
-        # On a single 16-bit row XLA is ten times slower on a CPU, and a fifth slower on a GPU. A CPU is slow
-        # with a 16-bit result too.
-        if num_rows == 1 and x.dtype != jnp.float32:
-            rows = jax.lax.optimization_barrier(jnp.tile(rows, (2, 1)))
-        y = jnp.dot(rows, self.weight, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
-        y = y[:num_rows].reshape(*x.shape[:-1], -1)
-        y = y if sum_over is None else jax.lax.psum(y, sum_over)
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
 
 
 class Block(NamedTuple):
@@ -79,21 +61,12 @@ def attention_for(
     return attention_probe.kernel_if_sound(xla, platform, group, frozenset(config.windows), width)
 
 
-def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
-    """Returns `x` itself where the checkpoint has no such norm."""
-    if weight is None:
-        return x
-    wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return weight * normed.astype(x.dtype)
-
-
 # Jitted so that a block is traced once, not once per layer.
 @functools.partial(jax.jit, static_argnames=("config", "attention", "window"))
 def run_block(
     block: Block,
     residual: jax.Array,  # [B, Q, H]
-    normed: jax.Array,  # [B, Q, in]: what attention reads
+    normed: jax.Array | None,  # [B, Q, in]: what attention reads, unless that is the normed residual
     cache: Any,
     batch: PagedBatch,
     rotation: tuple[jax.Array, jax.Array],
@@ -104,18 +77,17 @@ def run_block(
 ) -> tuple[jax.Array, Any]:  # [B, Q, H], and the cache
     def run(block: Block, residual: Any, normed: Any, cache: Any, batch: PagedBatch, rotation: Any) -> Any:
         """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
-        chips, num_kv_heads = parallel.axes_of(attention.mesh), attention.num_kv_heads
-        heads = block.qkv(normed).reshape(*normed.shape[:2], -1, config.head_dim)
-        num_heads = heads.shape[2] - 2 * num_kv_heads
-        queries, keys, values = jnp.split(heads, [num_heads, num_heads + num_kv_heads], axis=2)
-        queries = rotate(rms_norm(queries, block.query_norm, config.norm_eps), rotation)
-        keys = rotate(rms_norm(keys, block.key_norm, config.norm_eps), rotation)
-        queries = queries.reshape(*queries.shape[:2], num_kv_heads, -1, config.head_dim)
-        mixed, cache = attention(queries, keys, values, cache, batch, window)
-        residual += block.output(mixed.reshape(*normed.shape[:2], -1), chips)
-        mlp_input = rms_norm(residual, block.mlp_norm, config.norm_eps)
-        gate, up = jnp.split(block.gate_and_up(mlp_input), 2, axis=-1)
-        return residual + block.down(jax.nn.silu(gate) * up, chips), cache
+        chips, eps = parallel.axes_of(attention.mesh), config.norm_eps
+        x, norm = (residual, block.input_norm) if normed is None else (normed, None)
+        heads = attention.project(block.qkv, x, norm=Norm(norm, eps)).reshape(
+            *x.shape[:2], -1, config.head_dim
+        )
+        norms = Norm(block.query_norm, eps), Norm(block.key_norm, eps)
+        mixed, cache = attention.attend(heads, norms, rotation, cache, batch, window)
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        residual = attention.project(block.output, mixed, residual=residual, sum_over=chips)
+        inner = attention.project(block.gate_and_up, residual, norm=Norm(block.mlp_norm, eps), is_gated=True)
+        return attention.project(block.down, inner, residual=residual, sum_over=chips), cache
 
     if attention.mesh is not None:
         along = functools.partial(parallel.along, mesh=attention.mesh)

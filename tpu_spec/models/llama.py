@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import ExtraInput, Model, ModelOutput, PagedBatch
-from tpu_spec.models.layers import attention_for, lm_head_of, rms_norm, run_block
+from tpu_spec.models.layers import attention_for, lm_head_of, run_block
+from tpu_spec.models.linear import rms_norm
 from tpu_spec.models.weights import LlamaWeights
 
 
@@ -58,9 +59,8 @@ def _forward(
     rotation = config.rope.rotation(batch.positions)
     new_caches, states = [], [hidden]
     for block, cache, window in zip(weights.blocks, caches, config.windows, strict=True):
-        normed = rms_norm(hidden, block.input_norm, config.norm_eps)
         hidden, cache = run_block(
-            block, hidden, normed, cache, batch, rotation, config=config, attention=attention, window=window
+            block, hidden, None, cache, batch, rotation, config=config, attention=attention, window=window
         )
         new_caches.append(cache)
         states.append(hidden)

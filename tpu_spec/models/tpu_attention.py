@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 from tpu_spec.models import parallel
-from tpu_spec.models.attention import PagedAttention, precision_for
+from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.interface import PagedBatch
+from tpu_spec.models.linear import precision_for
 
 _LANES = 128
 _QUERIES_PER_BLOCK = 16

@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from tpu_spec.models import parallel
-from tpu_spec.models.attention import LOWEST_SCORE, PartialSoftmax, precision_for
+from tpu_spec.models.attention import LOWEST_SCORE, PartialSoftmax
 from tpu_spec.models.dflash_attention import ContextAttention
+from tpu_spec.models.linear import precision_for
 
 _LANES = 128
 _BUFFER_BYTES = 2 << 20  # of which there are two

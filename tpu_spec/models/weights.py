@@ -11,7 +11,8 @@ import numpy as np
 from tpu_spec.models import parallel
 from tpu_spec.models.checkpoint import TensorNames, Tensors
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Block, Linear, indexed_dtype
+from tpu_spec.models.layers import Block, indexed_dtype
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.parallel import Split
 
 DTYPES = ("float32", "bfloat16", "float16")

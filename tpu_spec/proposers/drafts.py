@@ -19,6 +19,9 @@ class Drafts(NamedTuple):
     logits: jax.Array | None = None  # f32[B, K, V]: `verify`'s `draft_logits`
 
 
+_Carry = tuple[Drafts, TPUSupportedSamplingMetadata, jax.Array, State]  # with the latest logits
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DraftSampler:
     """Draws with each request's own parameters, and with the target's noise for the position."""
@@ -53,31 +56,45 @@ class DraftSampler:
         if width == 0:
             return drafts, state
 
-        def add_draft(
-            index: jax.Array, carry: tuple[Drafts, jax.Array, State]
-        ) -> tuple[Drafts, jax.Array, State]:
-            drafts, logits, state = carry
-            drafts = self.draw(logits, drafts, index, num_drafts)
-            if width == 1:
-                return drafts, logits, state
-            fed = jnp.where(index + 1 < num_drafts, drafts.token_ids[:, index], -1)
-            # A loop of at most one trip, because XLA copies a cache that passes through a conditional.
-            trips = jnp.any(fed >= 0).astype(jnp.int32)
-            logits, state = lax.fori_loop(
-                0, trips, lambda _, old: extend(old[1], fed, index), (logits, state)
-            )
-            return drafts, logits, state
+        def feed(index: jax.Array, carry: _Carry[State]) -> _Carry[State]:
+            drafts, meta, _, state = carry
+            fed = jnp.where(index < num_drafts, drafts.token_ids[:, index - 1], -1)
+            return drafts, meta.advance(fed), *extend(state, fed, index - 1)
 
-        drafts, _, state = lax.fori_loop(0, num_drafts.max(), add_draft, (drafts, logits, state))
-        return drafts, state
+        def draw(index: jax.Array, carry: _Carry[State]) -> _Carry[State]:
+            drafts, meta, logits, state = carry
+            return self._draw_after(meta, logits, drafts, index, num_drafts), meta, logits, state
+
+        def feed_unless_first(index: jax.Array, carry: _Carry[State]) -> _Carry[State]:
+            # A loop of at most one trip, because XLA copies a cache that passes through a conditional.
+            return lax.fori_loop(0, jnp.minimum(index, 1), lambda _, old: feed(index, old), carry)
+
+        carry, end = (drafts, self.meta, logits, state), num_drafts.max()
+        if width == 1:
+            carry = lax.fori_loop(0, end, draw, carry)
+        elif _peels_first_draw():
+            carry = lax.fori_loop(1, end, lambda i, x: draw(i, feed(i, x)), draw(jnp.int32(0), carry))
+        else:
+            carry = lax.fori_loop(0, end, lambda i, x: draw(i, feed_unless_first(i, x)), carry)
+        return carry[0], carry[3]
 
     def draw(self, logits: jax.Array, drafts: Drafts, index: jax.Array, num_drafts: jax.Array) -> Drafts:
         """Adds draft `index` from logits [B, any], for the requests that want it and have those before."""
+        return self._draw_after(self.meta.advance(drafts.token_ids), logits, drafts, index, num_drafts)
+
+    def _draw_after(
+        self,
+        meta: TPUSupportedSamplingMetadata,  # with the drafts so far
+        logits: jax.Array,
+        drafts: Drafts,
+        index: jax.Array,
+        num_drafts: jax.Array,
+    ) -> Drafts:
         # `block` sees drafts past the point where it stops, so no later round may draw them again.
         stream = self.positions if self.method == "block" else jnp.zeros_like(self.positions)
         token_ids, drawn_from = draw_draft(
-            fit_vocabulary(logits, self.meta),
-            self.meta.advance(drafts.token_ids),
+            fit_vocabulary(logits, meta),
+            meta,
             self.positions + index,
             stream,
             keeps_logits=drafts.logits is not None,
@@ -89,6 +106,11 @@ class DraftSampler:
         is_wanted = (index < num_drafts) & ((index == 0) | (drafts.token_ids[:, index - 1] >= 0))
         token_ids = jnp.where(is_wanted, token_ids, -1)
         return drafts._replace(token_ids=drafts.token_ids.at[:, index].set(token_ids))
+
+
+def _peels_first_draw() -> bool:
+    """A GPU pays a draw's time for an inner loop. Elsewhere a second copy of the draw is slow to compile."""
+    return jax.default_backend() == "gpu"
 
 
 def fit_vocabulary(logits: jax.Array, meta: TPUSupportedSamplingMetadata) -> jax.Array:  # [B, any] -> [B, V]

@@ -11,7 +11,7 @@ import jax
 from tpu_spec.models import checkpoint
 from tpu_spec.models.checkpoint import Name
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.llama import build_llama
 from tpu_spec.models.settings import Settings
 from tpu_spec.models.target_copies import TargetCopy

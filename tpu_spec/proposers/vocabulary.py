@@ -10,7 +10,7 @@ import numpy as np
 from tpu_spec.models import parallel
 from tpu_spec.models.checkpoint import Tensors
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.target_copies import TargetCopy, copy_rows
 from tpu_spec.models.weights import LlamaWeights, WeightReader
 

@@ -9,7 +9,7 @@ import optax
 
 from tpu_spec.models.attention import PartialSoftmax
 from tpu_spec.models.dflash_attention import ContextAttention
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.proposers.block import model
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights
 from tpu_spec.training.mixed_precision import in_mixed_precision

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.proposers.eagle.model import HeadConfig, HeadWeights, first_state, run_head
 from tpu_spec.training.mixed_precision import in_mixed_precision
 from tpu_spec.training.rows import PackedBatch

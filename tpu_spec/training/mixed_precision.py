@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

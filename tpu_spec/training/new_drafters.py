@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Block, Linear
+from tpu_spec.models.layers import Block
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.weights import LlamaWeights
 from tpu_spec.proposers.block.config import spread_layer_ids
 from tpu_spec.proposers.block.model import DFlashConfig

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_spec.jobs.files import write_atomically
 from tpu_spec.models.config import LlamaConfig
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.weights import LlamaWeights
 from tpu_spec.training.rows import Conversation, PackedBatch, lay_out, row_width, shuffled_rows
 from tpu_spec.training.states import target_states

@@ -21,7 +21,8 @@ from tpu_spec.models import checkpoint
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.identity import checkpoint_digest, spellings
 from tpu_spec.models.interface import Model
-from tpu_spec.models.layers import Linear, lm_head_of
+from tpu_spec.models.layers import lm_head_of
+from tpu_spec.models.linear import Linear
 from tpu_spec.models.settings import Settings
 from tpu_spec.runtime.engine import Engine
 from tpu_spec.runtime.loading import load_pretrained

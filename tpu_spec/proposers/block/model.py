@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
+from tpu_spec.models.layers import Block, lm_head_of, run_block
+from tpu_spec.models.linear import Linear, rms_norm
 from tpu_spec.models.rope import rotate
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.proposers.interface import check_aux_hidden
@@ -108,9 +109,8 @@ def run_slots(
         own = dataclasses.replace(
             attention, is_causal=is_causal, window_from_anchor=config.window_from_anchor
         )
-        normed = rms_norm(hidden, block.input_norm, shape.norm_eps)
         hidden, _ = run_block(
-            block, hidden, normed, cache, batch, rotation, config=shape, attention=own, window=window
+            block, hidden, None, cache, batch, rotation, config=shape, attention=own, window=window
         )
     return rms_norm(hidden[:, -config.max_drafts :], weights.final_norm, shape.norm_eps)
 

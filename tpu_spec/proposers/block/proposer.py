@@ -9,7 +9,7 @@ from jax import lax
 
 from tpu_spec.models import parallel
 from tpu_spec.models.dflash_attention import ContextAttention
-from tpu_spec.models.layers import Linear
+from tpu_spec.models.linear import Linear
 from tpu_spec.proposers.adapters import for_any_arrays
 from tpu_spec.proposers.block import model
 from tpu_spec.proposers.block.model import DFlashConfig, DFlashWeights

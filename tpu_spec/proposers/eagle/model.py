@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.layers import Block, Linear, lm_head_of, rms_norm, run_block
+from tpu_spec.models.layers import Block, lm_head_of, run_block
+from tpu_spec.models.linear import Linear, rms_norm
 from tpu_spec.models.parallel import as_whole_rows
 from tpu_spec.models.target_copies import TargetCopy
 from tpu_spec.proposers.interface import check_aux_hidden
@@ -83,6 +84,7 @@ def run_head(
     eps = config.block.norm_eps
     embedded = jnp.take(weights.embedding, token_ids, axis=0, mode="clip").astype(state.dtype)
     normed_state = rms_norm(state, weights.state_norm, eps)
+    normed: jax.Array | None = None
     if config.method == "eagle3":
         hidden = normed_state if config.norm_before_residual else state
         normed = jnp.concatenate(
@@ -93,7 +95,6 @@ def run_head(
             embedded = jnp.where(batch.positions[:, :, None] == 0, 0, embedded)
         parts = [rms_norm(embedded, weights.token_norm, eps), normed_state]
         hidden = weights.fc(jnp.concatenate(parts[::-1] if config.state_first else parts, axis=-1))
-        normed = rms_norm(hidden, weights.blocks[0].input_norm, eps)
 
     rotation, new_caches = config.block.rope.rotation(batch.positions), []
     run = functools.partial(run_block, config=config.block, attention=attention)
@@ -104,7 +105,7 @@ def run_head(
             norms = ((embedded, block.input_norm), (hidden, weights.later_state_norms[index - 1]))
             normed = jnp.concatenate([rms_norm(x, norm, eps) for x, norm in norms], axis=-1)
         elif index:
-            normed = rms_norm(hidden, block.input_norm, eps)
+            normed = None
         hidden, cache = run(block, hidden, normed, cache, batch, rotation, window=window)
         new_caches.append(cache)
     output = rms_norm(hidden, weights.final_norm, eps)
