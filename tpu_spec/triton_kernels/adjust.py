@@ -1,4 +1,4 @@
-"""`sampling.adjust` for one span: writes its masked, biased and penalised logits to scratch memory.
+"""Masks, bias and penalties for one span. The logits stay where they are: this writes marks and patches.
 
 Each stage reads what other threads wrote in the one before, hence the barriers.
 """
@@ -17,55 +17,46 @@ from tpu_spec.triton_kernels.batch import (
     row_of,
     setting,
 )
-from tpu_spec.triton_kernels.noise import IS_INTERPRETED, LANES, SPAN
+from tpu_spec.triton_kernels.noise import IS_INTERPRETED, SPAN
 from tpu_spec.triton_kernels.ranking import MINUS_INF
 from tpu_spec.triton_kernels.row import (
     Row,
     banned,
-    bits_of_run,
     has_bit,
     holds_back_stops,
-    ids_of_run,
-    load_run,
+    load_adjusted,
     may_be_forced,
+    repeated,
 )
 from tpu_spec.triton_kernels.thinking import appended, load_progress, next_of_forced_end
 
-_RUN_HEIGHT = tl.constexpr(16)
-_ENTRIES = tl.constexpr(128)
+_ENTRIES = tl.constexpr(64)
+_OUTPUTS = tl.constexpr(256)
 _PLACE_SHIFT = tl.constexpr(layout.WORD_PLACE_SHIFT)
 _ID_MASK = tl.constexpr(layout.MAX_VOCAB_SIZE - 1)
 
 
 @triton.jit
 def adjust_span(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
-    _copy_with_bitmasks(batch, slot, row, span)
-    tl.debug_barrier()
-    # After the copy, which has no register to spare.
-    forced = tl.full([], -1, tl.int32)
+    forced, is_history_full = tl.full([], -1, tl.int32), tl.full([], False, tl.int1)
+    outputs = _load_outputs(batch, slot, tl.zeros([], tl.int32))  # early, so that it overlaps the next loads
     if may_be_forced(slot):
         forced = _forced_token(batch, slot)
-        _leave_only(batch, slot, row, span, forced)
+    _write_marks(batch, slot, row, span, forced)
     _add_bias(batch, slot, row, span)
-    tl.debug_barrier()
-    is_history_full = tl.full([], False, tl.int1)
     if setting(slot, "has_penalties") != 0:
-        is_history_full = _penalise_outputs(batch, slot, row, span)
+        is_history_full = _penalise_outputs(batch, slot, row, span, outputs)
     tl.store(row.scratch.notes.is_history_full, is_history_full.to(tl.int32), span == 0)
-    tl.debug_barrier()
     if forced < 0:
         _ban_bad_words(batch, slot, row, span)
-    tl.debug_barrier()
     if holds_back_stops(slot):
         _move_stops(batch, slot, row, span, forced, False)
-    tl.debug_barrier()
 
 
 @triton.jit
 def release_stops(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     """Undoes `min_tokens`, for a row in which it left nothing."""
     _move_stops(batch, slot, row, span, -1, True)
-    tl.debug_barrier()
 
 
 @triton.jit
@@ -74,15 +65,12 @@ def _is_in(row: Row, span: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _repetition_factors(slot: Slot) -> tl.tuple:
-    """For a positive logit and for any other. Keep it out of wide loops, which its exact division splits."""
-    penalty = float_setting(slot, "repetition_penalty")
-    return tl.div_rn(1.0, penalty), penalty
-
-
-@triton.jit
-def _repeated(logits: tl.tensor, factors: tl.tuple) -> tl.tensor:
-    return logits * tl.where(logits > 0, factors[0], factors[1])
+def _patch(row: Row, ids: tl.tensor, logits: tl.tensor, is_due: tl.tensor) -> None:
+    tl.debug_barrier()  # several warps may hold one entry, and all must have read it
+    tl.store(row.scratch.patches + ids, logits, is_due)
+    bits = tl.full(ids.shape, 1 << 32 | 1, tl.int64) << (ids & 31)
+    tl.atomic_or(row.scratch.marks + (ids >> 5), bits, is_due, sem="relaxed", scope="cta")
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -92,20 +80,20 @@ def _in_prompt(batch: Batch, slot: Slot, token_ids: tl.tensor, is_wanted: tl.ten
 
 
 @triton.jit
-def _copy_with_bitmasks(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
+def _write_marks(batch: Batch, slot: Slot, row: Row, span: tl.tensor, forced: tl.tensor) -> None:
+    """A forced token is free of the grammar and the allowed ids, and bans all the others."""
     disallowed, prompts = batch.tables.disallowed, batch.tables.in_prompt
-    start, factors = span * SPAN, _repetition_factors(slot)
-    while start < span * SPAN + SPAN:
-        logits = load_run(row, start, _RUN_HEIGHT, False)
-        in_prompt = bits_of_run(row_of(prompts, slot.request), prompts.stride, start, _RUN_HEIGHT, 0)
-        if setting(slot, "has_allowed_ids") != 0:
-            is_banned = bits_of_run(
-                row_of(disallowed, slot.request), disallowed.stride, start, _RUN_HEIGHT, -1
-            )
-            logits = tl.where(is_banned, banned(logits), logits)
-        logits = tl.where(in_prompt, _repeated(logits, factors), logits)
-        tl.store(row.scratch.adjusted + ids_of_run(start, _RUN_HEIGHT), logits, eviction_policy="evict_first")
-        start += _RUN_HEIGHT * LANES
+    words = span * (SPAN // 32) + tl.arange(0, SPAN // 32)
+    in_prompt = tl.load(row_of(prompts, slot.request) + words, words < prompts.stride, 0)
+    bans = tl.zeros(words.shape, tl.int32)
+    if setting(slot, "has_allowed_ids") != 0:
+        bans = tl.load(row_of(disallowed, slot.request) + words, words < disallowed.stride, -1)
+    if row.has_grammar:
+        bans |= ~tl.load(row.grammar + words, words * 32 < row.vocab_size, 0)
+    if forced >= 0:
+        bans = ~tl.where(words == forced >> 5, 1 << (forced & 31), 0)
+    tl.store(row.scratch.marks + words, bans.to(tl.int64) << 32 | (in_prompt & ~bans).to(tl.uint32))
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -127,22 +115,6 @@ def _forced_token(batch: Batch, slot: Slot) -> tl.tensor:
 
 
 @triton.jit
-def _leave_only(batch: Batch, slot: Slot, row: Row, span: tl.tensor, forced: tl.tensor) -> None:
-    """Frees a forced token from the grammar and the allowed ids, and bans all the others."""
-    is_here = _is_in(row, span, forced)
-    logit = tl.load(row.logits + forced, is_here, 0.0).to(tl.float32)
-    repeated = _repeated(logit, _repetition_factors(slot))
-    logit = tl.where(_in_prompt(batch, slot, forced, is_here), repeated, logit)
-    start = span * SPAN
-    while (forced >= 0) & (start < span * SPAN + SPAN):
-        ids = tl.multiple_of(start, _ENTRIES) + tl.arange(0, _ENTRIES)
-        others = banned(tl.load(row.scratch.adjusted + ids))
-        tl.store(row.scratch.adjusted + ids, tl.where(is_here & (ids == forced), logit, others))
-        start += _ENTRIES
-    tl.debug_barrier()
-
-
-@triton.jit
 def _add_bias(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     count, start = setting(slot, "num_biases"), tl.zeros([], tl.int32)
     while start < count:
@@ -152,11 +124,11 @@ def _add_bias(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
         is_due = _is_in(row, span, ids)
         # From the raw logit, because the bias comes before the prompt's penalty.
         logits = tl.load(row.logits + ids, is_due, 0.0).to(tl.float32)
-        is_banned = (bias == MINUS_INF) | (tl.load(row.scratch.adjusted + ids, is_due, 0.0) == MINUS_INF)
+        is_banned = (bias == MINUS_INF) | (load_adjusted(row, ids, is_due) == MINUS_INF)
         logits = tl.where(is_banned, banned(logits), logits + bias)
-        repeated = _repeated(logits, _repetition_factors(slot))
-        logits = tl.where(_in_prompt(batch, slot, ids, is_due), repeated, logits)
-        tl.store(row.scratch.adjusted + ids, logits, is_due)
+        _patch(
+            row, ids, tl.where(_in_prompt(batch, slot, ids, is_due), repeated(row, logits), logits), is_due
+        )
         start += _ENTRIES
 
 
@@ -164,19 +136,26 @@ def _add_bias(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
 def _penalise(
     batch: Batch, slot: Slot, row: Row, ids: tl.tensor, counts: tl.tensor, is_due: tl.tensor
 ) -> None:
-    logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
-    repeated = _repeated(logits, _repetition_factors(slot))
-    logits = tl.where(_in_prompt(batch, slot, ids, is_due), logits, repeated)
+    is_repeated, logits = _in_prompt(batch, slot, ids, is_due), load_adjusted(row, ids, is_due)
+    logits = tl.where(is_repeated, logits, repeated(row, logits))
     per_use = -float_setting(slot, "frequency_penalty") * counts
     # A plain sum would be fused with a product, and round unlike the reference's.
     logits = logits + per_use if IS_INTERPRETED else libdevice.add_rn(logits, per_use)
-    logits -= float_setting(slot, "presence_penalty")
-    tl.debug_barrier()  # several warps may hold one entry, and all must have read it
-    tl.store(row.scratch.adjusted + ids, logits, is_due)
+    _patch(row, ids, logits - float_setting(slot, "presence_penalty"), is_due)
 
 
 @triton.jit
-def _penalise_outputs(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> tl.tensor:
+def _load_outputs(batch: Batch, slot: Slot, start: tl.tensor) -> tl.tuple:
+    entries, ids, counts = start + tl.arange(0, _OUTPUTS), batch.tables.output_ids, batch.tables.output_counts
+    is_entry = entries < tl.minimum(setting(slot, "num_distinct_outputs"), ids.stride)
+    return (
+        tl.load(row_of(ids, slot.request) + entries, is_entry, -1),
+        tl.load(row_of(counts, slot.request) + entries, is_entry, 0),
+    )
+
+
+@triton.jit
+def _penalise_outputs(batch: Batch, slot: Slot, row: Row, span: tl.tensor, outputs: tl.tuple) -> tl.tensor:
     """Counts the drafts before the slot as output too. Returns whether the history has overflowed."""
     capacity = batch.tables.output_ids.stride
     num_distinct = setting(slot, "num_distinct_outputs")
@@ -187,15 +166,15 @@ def _penalise_outputs(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> tl
 
     count, start = tl.minimum(num_distinct, capacity), tl.zeros([], tl.int32)
     while start < count:
-        entries = start + tl.arange(0, _ENTRIES)
-        ids = tl.load(row_of(batch.tables.output_ids, slot.request) + entries, entries < count, -1)
-        counts = tl.load(row_of(batch.tables.output_counts, slot.request) + entries, entries < count, 0)
+        ids, counts = outputs
+        start += _OUTPUTS
+        if start < count:
+            outputs = _load_outputs(batch, slot, start)
         if batch.NUM_DRAFTS > 0:
             matches = (drafts[:, None] == ids[None, :]).to(tl.int32)
             counts += tl.sum(matches, axis=0)
             is_new &= tl.sum(matches, axis=1) == 0
         _penalise(batch, slot, row, ids, counts, _is_in(row, span, ids))
-        start += _ENTRIES
     if batch.NUM_DRAFTS > 0:
         repeats = tl.sum(is_twin.to(tl.int32), axis=1)
         _penalise(batch, slot, row, drafts, repeats, is_new & _is_in(row, span, drafts))
@@ -223,7 +202,7 @@ def _ban_bad_words(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
             is_due &= ~goes_on | (earlier & _ID_MASK == seen)
             goes_on &= is_due
             age += 1
-        tl.store(row.scratch.adjusted + ids, banned(tl.load(row.scratch.adjusted + ids, is_due, 0.0)), is_due)
+        _patch(row, ids, banned(load_adjusted(row, ids, is_due)), is_due)
         start += _ENTRIES
 
 
@@ -239,9 +218,8 @@ def _move_stops(
         if RELEASE:
             logits = tl.load(row.scratch.held_stops + entries, is_due, 0.0)
         else:
-            logits = tl.load(row.scratch.adjusted + ids, is_due, 0.0)
+            logits = load_adjusted(row, ids, is_due)
             tl.store(row.scratch.held_stops + entries, logits, is_due)
             logits = tl.where(ids == forced, logits, banned(logits))
-            tl.debug_barrier()
-        tl.store(row.scratch.adjusted + ids, logits, is_due)
+        _patch(row, ids, logits, is_due)
         start += _ENTRIES

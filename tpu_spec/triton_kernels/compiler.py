@@ -1,6 +1,8 @@
 """Compiles launches from their shapes, which needs neither torch nor a GPU."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
@@ -11,13 +13,30 @@ from triton.runtime.jit import type_canonicalisation_dict as triton_types
 from tpu_spec.triton_kernels.launch import ALIGNMENT, Aligned, Buffer, Launch, is_constant
 
 
+class _Source(ASTSource):
+    """Python 3.11's `ast.parse` fails when two threads are in it."""
+
+    _parsing = threading.Lock()
+
+    def hash(self) -> str:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*arguments)
+
+
 def integer_type(value: int) -> str:
     return "i32" if value < 2**31 else "i64"
 
 
 def compile_launches(launches: list[Launch], target: GPUTarget, device: int | None = None) -> list[Any]:
     """Returns a `CompiledKernel` for each. One that Triton launches is tied to a `device`."""
-    return [_compile(*_variant(launch), target, device) for launch in launches]
+    variants = [_variant(launch) for launch in launches]
+    with ThreadPoolExecutor() as pool:  # most of a compile runs without the interpreter's lock
+        kernels = {x: pool.submit(_compile, *x, target, device) for x in dict.fromkeys(variants)}
+    return [kernels[variant].result() for variant in variants]
 
 
 def _variant(launch: Launch) -> tuple[Any, ...]:
@@ -44,6 +63,6 @@ def _compile(
 ) -> Any:
     signature = dict(zip(kernel.arg_names, types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}
-    source = ASTSource(kernel, signature, dict(constants), attributes)
+    source = _Source(kernel, signature, dict(constants), attributes)
     # Triton 3.10 stops fusing multiplies and adds by default, which would change how near ties round.
     return triton.compile(source, target, dict(options, enable_fp_fusion=True))

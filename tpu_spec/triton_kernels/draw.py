@@ -38,6 +38,7 @@ from tpu_spec.triton_kernels.shortlist import (
     logit_reaching,
     put_in_order,
 )
+from tpu_spec.triton_kernels.span_winners import noted_winner
 
 _MAX_RANKED = tl.constexpr(256)
 _KEPT, _OUTSIDE, _UNSURE = map(tl.constexpr, range(3))
@@ -69,6 +70,7 @@ def draw(
     whole_mass: tl.tensor,
     needs_edge: tl.tensor,
     MAY_NEED_EDGE: tl.constexpr,
+    PADDED_SPANS: tl.constexpr,
 ) -> tl.tensor:
     """Returns the token. `whole_mass` is the row's, where neither top-k nor min-p takes from it."""
     least = tl.full([], MINUS_INF, tl.float32)
@@ -79,7 +81,9 @@ def draw(
     token_id, is_bounded = tl.full([], NO_ID, tl.int32), tries_bounds(rule, needs_edge)
     attempts_left = 1 + is_bounded.to(tl.int32)
     while (token_id == NO_ID) & (attempts_left > 0):  # a loop, so that the code is compiled once
-        token_id = _attempt(row, rule, key, least, whole_mass, attempts_left == 2, needs_edge, MAY_NEED_EDGE)
+        token_id = _attempt(
+            row, rule, key, least, whole_mass, attempts_left == 2, needs_edge, MAY_NEED_EDGE, PADDED_SPANS
+        )
         attempts_left -= 1
     return token_id
 
@@ -94,6 +98,7 @@ def _attempt(
     is_bounded: tl.tensor,
     needs_edge: tl.tensor,
     MAY_NEED_EDGE: tl.constexpr,
+    PADDED_SPANS: tl.constexpr,
 ) -> tl.tensor:
     """Returns the token, or if it `is_bounded` perhaps `NO_ID`. Every kept token reaches `least`."""
     has_k, has_p, has_min_p = rule.top_k > 0, rule.top_p < 1, rule.min_score > MINUS_INF
@@ -125,7 +130,9 @@ def _attempt(
         if is_bounded:
             floor = least
             total_mass, most_total = bound_top_mass(row, least, rule)
-        token_id = _draw_and_check(row, num_listed, floor, (total_mass, most_total), is_bounded, rule, key)
+        token_id = _draw_and_check(
+            row, num_listed, floor, (total_mass, most_total), is_bounded, rule, key, PADDED_SPANS
+        )
         if MAY_NEED_EDGE and needs_edge:
             logit, edge_id, kept_mass = floor, tl.zeros([], tl.int32), total_mass
             if has_k | has_p:
@@ -171,6 +178,7 @@ def _draw_and_check(
     is_bounded: tl.tensor,
     rule: Rule,
     key: tl.tuple,
+    PADDED_SPANS: tl.constexpr,
 ) -> tl.tensor:
     """A winner outside the kept set rules out itself and all that rank after it.
 
@@ -180,7 +188,10 @@ def _draw_and_check(
     logit, token_id = floor, tl.full([], NO_ID, tl.int32)
     verdict = tl.full([], _OUTSIDE, tl.int32)
     while verdict == _OUTSIDE:
-        token_id = best_before(row, Cut(logit, token_id), rule, key, None)
+        cut = Cut(logit, token_id)
+        token_id = noted_winner(row, cut, rule, PADDED_SPANS)
+        if token_id == NO_ID:
+            token_id = best_before(row, cut, rule, key, None)
         logit = load_tokens(row, token_id)
         # Above the k-th logit a token is within the top k. And one that outweighs all that top-p cuts off
         # cannot be a part of it.

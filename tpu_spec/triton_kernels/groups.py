@@ -41,8 +41,10 @@ def take_lowest_bit(bits: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def list_groups(row: Row, per_group: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """Lists the groups whose float is from `low` to `high`. Returns their number, and the best left below.
+def list_groups(
+    row: Row, per_group: tl.tensor, low: tl.tensor, high: tl.tensor, limit: tl.tensor
+) -> tl.tuple:
+    """Lists up to `limit` groups from `low` to `high`. Returns how many there are, and the best below.
 
     A scan is dear, so each thread marks its groups in the bits of one word, and only the counts are scanned.
     """
@@ -60,7 +62,7 @@ def list_groups(row: Row, per_group: tl.tensor, low: tl.tensor, high: tl.tensor)
         bits, count = tl.sum(marks << tl.arange(0, 4)[None, :], axis=1), tl.sum(counts, axis=1)
         places = length + tl.cumsum(count, axis=0) - count
         length += tl.sum(count)
-        most = tl.max(count)
+        most = tl.where(length > limit, 0, tl.max(count))
         while most > 0:
             bit, rest = take_lowest_bit(bits)
             numbers = start + (bit >> 2) * SCAN_WIDTH + tl.arange(0, THREADS) * 4 + (bit & 3)

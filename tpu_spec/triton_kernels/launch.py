@@ -27,10 +27,9 @@ from tpu_spec.triton_kernels.summarise import summarise
 ALIGNMENT = 16
 # CUDA's limit on a grid's second axis.
 _MAX_SLOTS_PER_LAUNCH = 65535
-# Up to here most of the chip would be idle, so a span's second summary gets a program of its own.
-_FEW_SLOTS = 8
-# One warp, so that no reduction crosses warps. Twelve of them share a multiprocessor.
-_SUMMARISE_OPTIONS = {"num_warps": 1, "maxnreg": 168}
+# Up to this many spans most of the card would be idle.
+_FEW_SPANS = 1280
+_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 4, "maxnreg": 96}, {"num_warps": 1, "maxnreg": 168}
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 
@@ -76,13 +75,12 @@ def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: 
     num_requests, num_spans = call.positions.shape[0], triton.cdiv(options.vocab_size, noise.SPAN)
     output = results if options.gives_logits else _output(results, options)
     ends_with_select = options.method is None and not options.gives_logits
-    per_span, per_slot = (base | {"launch_pdl": overlap} for base in (_SUMMARISE_OPTIONS, _SLOT_OPTIONS))
+    per_slot = _SLOT_OPTIONS | {"launch_pdl": overlap}
     listed = []
     for first in range(0, num_requests, scratch.shape[0] // slots):
         num_slots = min(scratch.shape[0], (num_requests - first) * slots)
         shared, each_slot = (batch, first, math.prod(call.logits.shape[:-1])), (num_slots, 1, 1)
-        parts = 2 if num_slots <= _FEW_SLOTS else 1
-        listed.append(Launch(summarise, (num_spans, num_slots, parts), shared, per_span))
+        listed.append(_summarise(shared, num_spans, num_slots, is_small=num_slots * num_spans <= _FEW_SPANS))
         listed.append(Launch(select, each_slot, (*shared, output if ends_with_select else None), per_slot))
         if call.draft_logits is not None:
             listed.append(Launch(resample, each_slot, shared, per_slot))
@@ -91,6 +89,29 @@ def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: 
         if options.gives_logits:
             listed.append(Launch(write_processed, (num_spans, num_slots, 1), (*shared, output), {}))
     return listed
+
+
+def other_summarise(launch: Launch) -> Launch:
+    """Takes a call's `select`, and returns the first launch of a batch of the other size, to compile it."""
+    (batch, *rest, _), num_slots = launch.arguments, launch.grid[0]
+    return _summarise(
+        (batch, *rest), 1, 1, num_slots * triton.cdiv(batch.vocab_size, noise.SPAN) > _FEW_SPANS
+    )
+
+
+def _summarise(shared: tuple[Any, ...], num_spans: int, num_slots: int, is_small: bool) -> Launch:
+    """In a small batch a thread takes one group, and a span's second summary has a program of its own.
+
+    In a large one a span has one warp with wide loads. Either way no group's reduction crosses warps.
+    """
+    batch, *rest = shared
+    options = _SMALL_OPTIONS if is_small else _LARGE_OPTIONS
+    if is_small:
+        batch = jax.tree.map(lambda x: _narrow(x) if isinstance(x, Buffer) else x, batch)
+    arguments, overlap = (batch, *rest, tl.constexpr(is_small)), batch.LAUNCHES_OVERLAP.value
+    return Launch(
+        summarise, (num_spans, num_slots, 1 + is_small), arguments, options | {"launch_pdl": overlap}
+    )
 
 
 def is_constant(argument: Any) -> bool:

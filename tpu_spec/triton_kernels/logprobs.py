@@ -29,8 +29,8 @@ from tpu_spec.triton_kernels.shortlist import (
 )
 
 _PLACES = tl.constexpr(32)
-# The chosen token is nearly always among this many, and then its rank needs no pass over the row.
-_MIN_LISTED = tl.constexpr(48)
+# If the chosen token is within this many groups, one list gives both the top tokens and its rank.
+_GROUPS_FOR_A_RANK = tl.constexpr(128)
 
 
 class LogprobsOutput(NamedTuple):
@@ -119,9 +119,16 @@ def _write_top(
     row, rule, edge = scored.row, scored.rule, scored.edge
     has_ids = setting(slot, "has_logprob_token_ids") != 0
     num_best = tl.where(has_ids, 0, count)
-    least = logit_below_top(row, tl.maximum(num_best, _MIN_LISTED), rule.best)
-    num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
-    if num_listed >= 0:
+    chosen = load_tokens(row, token_id)
+    least = rule.best
+    if num_best > 1:
+        least = logit_below_top(row, num_best, rule.best)
+    num_listed = collect(row, tl.minimum(least, chosen), _GROUPS_FOR_A_RANK)
+    num_for_rank = num_listed
+    if num_listed < 0:
+        num_listed = collect(row, least, GROUPS_FOR_A_SEARCH)
+        num_for_rank = tl.where(chosen >= least, num_listed, -1)
+    if (num_listed >= 0) & ((num_best > 0) | (rule.best == INF)):
         put_in_order(row, num_listed)
     last_logit, last_id = tl.full([], INF, tl.float32), tl.full([], -1, tl.int32)
     infinite_id = tl.load(row.scratch.ranked.ids, (rule.best == INF) & (num_listed > 0), NO_ID)
@@ -147,9 +154,8 @@ def _write_top(
         values = _values(batch, slot, scored, logits, ids, infinite_id)
         tl.store(output.top_logprobs + index * output.width + places, values, is_scored)
         start += _PLACES
-    chosen = load_tokens(row, token_id)
     ties_end = Cut(chosen, tl.where(chosen == edge.logit, edge.id, NO_ID))
-    rank = measure(row, tl.where(chosen >= least, num_listed, -1), ties_end, rule)[0]
+    rank = measure(row, num_for_rank, ties_end, rule)[0]
     return _values(batch, slot, scored, chosen, token_id, infinite_id), rank
 
 

@@ -23,7 +23,7 @@ from tpu_spec.triton_kernels.ranking import (
     masses_of,
     ranked_before,
 )
-from tpu_spec.triton_kernels.row import Row, ids_of_run, load_run
+from tpu_spec.triton_kernels.row import Row, load_span, places_in_span
 from tpu_spec.triton_kernels.shortlist import load_entries
 
 LIST_WIDTH = tl.constexpr(1024)
@@ -69,7 +69,7 @@ def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.t
     start = tl.zeros([], tl.int32)
     while start < end:
         for span in tl.static_range(spans_per_iteration):
-            logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
+            logits = load_span(row, start + span * SPAN, ADJUSTED)
             # Ties count in the spans before the cut's own, and there no id need be compared.
             skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
             scores = (logits - rule.best) * rule.scale
@@ -79,9 +79,7 @@ def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.t
             counts += is_before
             masses += is_before * fast_exp(scores)
         start += spans_per_iteration * SPAN
-    is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
-        ids_of_run(cut_span, GROUP_SIZE) < cut.id
-    )
+    is_tie = (load_span(row, cut_span, ADJUSTED) == cut.logit) & (cut_span + places_in_span() < cut.id)
     num_ties = tl.sum(is_tie.to(tl.int32))
     return tl.sum(counts).to(tl.int32) + num_ties, tl.sum(fixed(masses)) + num_ties * fixed(
         masses_of(cut.logit, rule)
@@ -102,14 +100,12 @@ def mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor) -> tl.tensor:
 def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor:
     spans_per_iteration: tl.constexpr = 2 if ADJUSTED else 8
     cut_span = cut.id // SPAN * SPAN
-    is_tie = (load_run(row, cut_span, GROUP_SIZE, ADJUSTED) == cut.logit) & (
-        ids_of_run(cut_span, GROUP_SIZE) >= cut.id
-    )
+    is_tie = (load_span(row, cut_span, ADJUSTED) == cut.logit) & (cut_span + places_in_span() >= cut.id)
     masses = tl.where(is_tie, masses_of(cut.logit, rule), 0.0)
     mass, start = tl.zeros([], tl.float32), tl.zeros([], tl.int32)
     while (start < row.vocab_size) & (mass <= enough):
         for span in tl.static_range(spans_per_iteration):
-            logits = load_run(row, start + span * SPAN, GROUP_SIZE, ADJUSTED)
+            logits = load_span(row, start + span * SPAN, ADJUSTED)
             skipped = tl.where(start + span * SPAN > cut_span, MINUS_INF, cut.logit)
             own = tl.exp2((logits - rule.best) * (rule.scale * LOG2_E))
             masses = tl.where((logits <= cut.logit) & (logits != skipped), masses + own, masses)

@@ -62,7 +62,7 @@ def best_before(row: Row, cut: Cut, rule: Rule, key: tl.tuple, residual: Residua
     low, high = _write_bounds(row, cut, rule, key) - _FIRST_MARGIN, tl.full([], INF, tl.float32)
     best_score, best_id = tl.full([], MINUS_INF, tl.float32), tl.full([], NO_ID, tl.int32)
     while high > best_score:
-        num_groups, high = list_groups(row, row.scratch.bounds, tl.maximum(low, LOWEST), high)
+        num_groups, high = list_groups(row, row.scratch.bounds, tl.maximum(low, LOWEST), high, NO_ID)
         start = tl.zeros([], tl.int32)
         while start < num_groups:
             logits, ids, groups = gather(row, start, num_groups)

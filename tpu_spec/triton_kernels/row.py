@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.batch import Batch, Slot, row_of, setting
+from tpu_spec.triton_kernels.batch import Batch, Slot, float_setting, row_of, setting
 from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
-from tpu_spec.triton_kernels.ranking import MINUS_INF, NO_ID, fast_exp, fixed, floating
-from tpu_spec.triton_kernels.scratch import Scratch, Summary, scratch_at
+from tpu_spec.triton_kernels.ranking import MINUS_INF, fast_exp, fixed, floating
+from tpu_spec.triton_kernels.scratch import SPAN_WORDS, Scratch, Summary, scratch_at
 
 
 class Row(NamedTuple):
     logits: Any  # a pointer to the caller's
     grammar: Any  # a pointer to its bitmask
     has_grammar: Any
-    is_adjusted: Any  # if so, `scratch.adjusted` takes the place of the logits and the grammar
+    is_adjusted: Any  # if so, `scratch.marks` take the place of the grammar
+    has_bans: Any  # among those marks
+    repetition_factors: Any  # for a positive logit, and for any other
     vocab_size: Any
     num_groups: Any
     summary: Summary
@@ -37,7 +39,10 @@ def draft_row(batch: Batch, slot: Slot) -> Row:
 @triton.jit
 def _plain_row(batch: Batch, slot: Slot, logits: tl.tensor, summary: Summary, scratch: Scratch) -> Row:
     never, num_groups = tl.full([], False, tl.int1), tl.cdiv(batch.vocab_size, SPAN) * LANES
-    return Row(logits, slot.scratch, never, never, batch.vocab_size, num_groups, summary, scratch)
+    one = tl.full([], 1.0, tl.float32)
+    return Row(
+        logits, slot.scratch, never, never, never, (one, one), batch.vocab_size, num_groups, summary, scratch
+    )
 
 
 @triton.jit
@@ -45,11 +50,14 @@ def drawn_row(batch: Batch, slot: Slot) -> Row:
     raw = raw_row(batch, slot)
     lists = setting(slot, "num_biases") | setting(slot, "num_bad_word_tokens")
     flags = setting(slot, "has_allowed_ids") | setting(slot, "has_penalties")
+    penalty = float_setting(slot, "repetition_penalty")
     return Row(
         raw.logits,
         raw.grammar if batch.grammar is None else row_of(batch.grammar, slot.row),
         tl.full([], batch.grammar is not None, tl.int1),
         ((lists | flags) != 0) | holds_back_stops(slot) | may_be_forced(slot),
+        (setting(slot, "has_allowed_ids") != 0) | may_be_forced(slot) | (batch.grammar is not None),
+        (tl.div_rn(1.0, penalty), penalty),
         raw.vocab_size,
         raw.num_groups,
         raw.scratch.drawn,
@@ -78,7 +86,12 @@ def may_be_forced(slot: Slot) -> tl.tensor:
 @triton.jit
 def banned(logits: tl.tensor) -> tl.tensor:
     """A NaN survives every mask: it fails its row whatever else the request asks for."""
-    return tl.where(logits != logits, logits, MINUS_INF)
+    return tl.minimum(logits, MINUS_INF, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def repeated(row: Row, logits: tl.tensor) -> tl.tensor:
+    return logits * tl.where(logits > 0, row.repetition_factors[0], row.repetition_factors[1])
 
 
 @triton.jit
@@ -87,36 +100,69 @@ def has_bit(words: tl.tensor, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.
 
 
 @triton.jit
-def bits_of_run(
-    words: tl.tensor, num_words: tl.tensor, start: tl.tensor, HEIGHT: tl.constexpr, FILL: tl.constexpr
-) -> tl.tensor:  # bool[HEIGHT, 128]
-    index = start // 32 + tl.arange(0, HEIGHT * LANES // 32)
-    run = tl.load(words + index, index < num_words, FILL)
-    return tl.reshape((run[:, None] >> tl.arange(0, 32)[None, :]) & 1 != 0, [HEIGHT, LANES])
+def places_in_span() -> tl.tensor:  # i32[32, 128]
+    """Add these to a pointer last: they then cost no register."""
+    return tl.arange(0, GROUP_SIZE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
 
 
 @triton.jit
-def ids_of_run(start: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:  # i32[HEIGHT, 128]
-    return tl.multiple_of(start, LANES) + tl.arange(0, HEIGHT)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-
-
-@triton.jit
-def load_run(row: Row, start: tl.tensor, HEIGHT: tl.constexpr, ADJUSTED: tl.constexpr) -> tl.tensor:
-    """Returns the logits from `start`, a multiple of 128, on, as f32[HEIGHT, 128]."""
-    ids, logits = ids_of_run(start, HEIGHT), row.scratch.adjusted if ADJUSTED else row.logits
+def read_span(row: Row, start: tl.tensor) -> tl.tensor:  # [32, 128]
+    """Returns the caller's logits from `start` on, in their own dtype."""
+    start, places = start // SPAN * SPAN, places_in_span()  # shows the compiler its alignment
+    is_token = places < row.vocab_size - start
     # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
-    run = tl.load(logits + ids, ids < row.vocab_size, MINUS_INF, eviction_policy="evict_first").to(tl.float32)
-    if not ADJUSTED and row.has_grammar:
-        is_allowed = bits_of_run(row.grammar, tl.cdiv(row.vocab_size, 32), start, HEIGHT, 0)
-        run = tl.where(is_allowed, run, banned(run))
-    return run
+    return tl.load(row.logits + start + places, is_token, MINUS_INF, eviction_policy="evict_first")
+
+
+@triton.jit
+def as_drawn(
+    row: Row, given: tl.tensor, start: tl.tensor, ADJUSTED: tl.constexpr, WIDE_LOADS: tl.constexpr
+) -> tl.tensor:
+    """Takes what `read_span` gave to the row's own logits, f32[32, 128].
+
+    A thread loads the word of bits for each run of tokens that it holds, so no tile changes its layout.
+    """
+    run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if WIDE_LOADS else 1
+    firsts, logits = tl.arange(0, SPAN // run)[:, None] * run, given.to(tl.float32)
+    words, exists = firsts >> 5, firsts < row.vocab_size - start
+    if ADJUSTED:
+        marks = tl.load(row.scratch.marks + start // 32 + words, exists, 0)
+        low, high = marks.to(tl.int32), (marks >> 32).to(tl.int32)
+        logits = tl.where(_bits_of(low, firsts, run), repeated(row, logits), logits)
+        if row.has_bans:
+            logits = tl.where(_bits_of(high, firsts, run), banned(logits), logits)
+        is_patched = _bits_of(low & high, firsts, run)
+        logits = tl.load(row.scratch.patches + start + places_in_span(), is_patched, logits)
+    elif row.has_grammar:
+        allowed = tl.load(row.grammar + start // 32 + words, exists, 0)
+        logits = tl.where(_bits_of(allowed, firsts, run), logits, banned(logits))
+    return logits
+
+
+@triton.jit
+def _bits_of(words: tl.tensor, firsts: tl.tensor, RUN: tl.constexpr) -> tl.tensor:  # bool[32, 128]
+    return tl.reshape((words >> (firsts & 31)) & (1 << tl.arange(0, RUN)[None, :]) != 0, [GROUP_SIZE, LANES])
+
+
+@triton.jit
+def load_span(row: Row, start: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor:  # f32[32, 128]
+    return as_drawn(row, read_span(row, start), start, ADJUSTED, True)
+
+
+@triton.jit
+def load_adjusted(row: Row, ids: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    logits = tl.load(row.logits + ids, is_wanted, MINUS_INF).to(tl.float32)
+    marks = tl.load(row.scratch.marks + (ids >> 5), is_wanted, 0) >> (ids & 31)
+    is_low, is_high = marks & 1 != 0, (marks >> 32) & 1 != 0
+    logits = tl.where(is_high, banned(logits), tl.where(is_low, repeated(row, logits), logits))
+    return tl.load(row.scratch.patches + ids, is_low & is_high, logits)
 
 
 @triton.jit
 def load_tokens(row: Row, ids: tl.tensor) -> tl.tensor:
     is_token = ids < row.vocab_size
     if row.is_adjusted:
-        logits = tl.load(row.scratch.adjusted + ids, is_token, MINUS_INF)
+        logits = load_adjusted(row, ids, is_token)
     else:
         logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
         if row.has_grammar:
@@ -125,26 +171,22 @@ def load_tokens(row: Row, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def of_spans(row: Row, spans: tl.tensor, WORD: tl.constexpr, FILL: tl.constexpr) -> tl.tensor:
+    return tl.load(row.summary.spans + spans * SPAN_WORDS + WORD, spans * LANES < row.num_groups, FILL)
+
+
+@triton.jit
 def span_bests(batch: Batch, row: Row) -> tl.tensor:
-    spans = tl.arange(0, batch.PADDED_SPANS)
-    return tl.load(row.summary.span_bests + spans, spans * LANES < row.num_groups, MINUS_INF)
+    return of_spans(row, tl.arange(0, batch.PADDED_SPANS), 0, MINUS_INF)
 
 
 @triton.jit
 def best_and_mass(batch: Batch, row: Row, scale: tl.tensor) -> tl.tuple:
     """Returns the best logit, and the mass of all tokens if it was summed, or -1 if there is a NaN."""
-    bests, spans = span_bests(batch, row), tl.arange(0, batch.PADDED_SPANS)
-    masses = tl.load(row.summary.span_masses + spans, spans * LANES < row.num_groups, 0.0)
+    bests, masses = span_bests(batch, row), of_spans(row, tl.arange(0, batch.PADDED_SPANS), 1, 0.0)
     best = tl.max(bests)
     flags = tl.max(tl.where(masses < 0, 2, (masses > 0).to(tl.int32)))
     total = tl.where(flags == 2, -1.0, 0.0)
     if flags == 1:
         total = floating(tl.sum(fixed(tl.where(masses > 0, masses * fast_exp((bests - best) * scale), 0.0))))
     return best, total
-
-
-@triton.jit
-def first_best(batch: Batch, row: Row, best: tl.tensor) -> tl.tensor:
-    span = tl.min(tl.where(span_bests(batch, row) == best, tl.arange(0, batch.PADDED_SPANS), NO_ID))
-    ids = ids_of_run(span * SPAN, GROUP_SIZE)
-    return tl.min(tl.where(load_tokens(row, ids) == best, ids, NO_ID))

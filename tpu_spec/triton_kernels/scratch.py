@@ -9,6 +9,7 @@ from tpu_spec.core import noise
 from tpu_spec.triton_kernels.noise import LANES, SPAN
 
 LIST_CAPACITY = tl.constexpr(4096)
+SPAN_WORDS = tl.constexpr(4)
 _NOTE_WORDS = tl.constexpr(32)
 
 
@@ -17,8 +18,7 @@ class Summary(NamedTuple):
 
     maxima: Any  # [groups]
     masses: Any  # [groups]
-    span_bests: Any  # [spans]
-    span_masses: Any  # [spans]; -1 marks a NaN
+    spans: Any  # [spans, SPAN_WORDS]: the best logit, the mass or -1 for a NaN, and two `span_winners` keys
 
 
 class TokenList(NamedTuple):
@@ -46,20 +46,24 @@ class Notes(NamedTuple):
 class Scratch(NamedTuple):
     notes: Notes
     listed: TokenList
-    ranked: TokenList
+    ranked: TokenList  # shares its words with the next two
     groups: Any  # i32[groups]: a list of their lowest ids
     bounds: Any  # f32[groups]
     drawn: Summary  # of the logits that are drawn from
-    raw: Summary  # for raw logprobs
-    draft: Summary
-    adjusted: Any  # f32[spans * 4096]: written only for a request with masks, bias or penalties
+    raw: Summary  # for raw logprobs; it has no masses
+    draft: Summary  # it has only spans
+    # For a request with masks, bias or penalties, an i64 for every 32 tokens. A token's bit in the low half
+    # gives it the repetition penalty, and its bit in the high half bans it. With both, it has a patch.
+    marks: Any
+    patches: Any  # f32[V]: a token's adjusted logit. Few are ever written or read
     held_stops: Any  # f32[stop tokens]: their logits before `min_tokens` banned them
 
 
 def words_per_slot(vocab_size: int, num_stop_tokens: int) -> int:
-    per_span = 2 * noise.LANES + 3 * (2 * noise.LANES + 4) + noise.SPAN
-    words = _NOTE_WORDS.value + 4 * LIST_CAPACITY.value + triton.cdiv(vocab_size, noise.SPAN) * per_span
-    return triton.cdiv(words + num_stop_tokens, 32) * 32
+    num_spans, list_words = triton.cdiv(vocab_size, noise.SPAN), 2 * LIST_CAPACITY.value
+    lists = list_words + max(list_words, 2 * noise.LANES * num_spans)
+    words = _NOTE_WORDS.value + lists + (5 * noise.LANES + 3 * SPAN_WORDS.value) * num_spans
+    return triton.cdiv(words + vocab_size + num_stop_tokens, 32) * 32
 
 
 @triton.jit
@@ -82,30 +86,25 @@ def notes_at(words: tl.tensor) -> Notes:
 
 
 @triton.jit
-def _summary_at(floats: tl.tensor, num_spans: tl.tensor) -> Summary:
-    spans = floats + 2 * LANES * num_spans
-    return Summary(floats, floats + LANES * num_spans, spans, spans + num_spans)
-
-
-@triton.jit
 def scratch_at(words: tl.tensor, vocab_size: tl.tensor) -> Scratch:
     num_spans = tl.cdiv(vocab_size, SPAN)
-    ids = words + _NOTE_WORDS
-    groups = ids + 2 * LIST_CAPACITY
-    logits = (groups + LANES * num_spans).to(tl.pointer_type(tl.float32))
-    bounds = logits + 2 * LIST_CAPACITY
-    adjusted = bounds + LANES * num_spans
-    summaries = adjusted + SPAN * num_spans
-    summary_words = (2 * LANES + 4) * num_spans  # keeps each aligned for 16-byte loads
+    num_groups, span_words = LANES * num_spans, SPAN_WORDS * num_spans
+    listed = words + _NOTE_WORDS
+    floats: tl.constexpr = tl.pointer_type(tl.float32)
+    shared = listed + 2 * LIST_CAPACITY
+    marks = shared + LANES * tl.maximum(2 * LIST_CAPACITY // LANES, 2 * num_spans)
+    maxima = (marks + 2 * num_groups).to(floats)
+    spans = maxima + 3 * num_groups
     return Scratch(
         notes_at(words),
-        TokenList(logits, ids),
-        TokenList(logits + LIST_CAPACITY, ids + LIST_CAPACITY),
-        groups,
-        bounds,
-        _summary_at(summaries, num_spans),
-        _summary_at(summaries + summary_words, num_spans),
-        _summary_at(summaries + 2 * summary_words, num_spans),
-        adjusted,
-        summaries + 3 * summary_words,
+        TokenList((listed + LIST_CAPACITY).to(floats), listed),
+        TokenList((shared + LIST_CAPACITY).to(floats), shared),
+        shared,
+        (shared + num_groups).to(floats),
+        Summary(maxima, maxima + num_groups, spans),
+        Summary(maxima + 2 * num_groups, maxima, spans + span_words),
+        Summary(maxima, maxima, spans + 2 * span_words),
+        marks.to(tl.pointer_type(tl.int64)),
+        spans + 3 * span_words,
+        spans + 3 * span_words + vocab_size,
     )

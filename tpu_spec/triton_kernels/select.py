@@ -18,21 +18,22 @@ from tpu_spec.triton_kernels.batch import (
     wait_for_last_launch,
 )
 from tpu_spec.triton_kernels.draw import draw, note_edge, noted_edge
-from tpu_spec.triton_kernels.noise import LANES
+from tpu_spec.triton_kernels.noise import LANES, SPAN
 from tpu_spec.triton_kernels.output import Output, write_token
-from tpu_spec.triton_kernels.ranking import INF, MINUS_INF, Cut, Rule, masses_of, ranked_before
+from tpu_spec.triton_kernels.ranking import INF, MINUS_INF, NO_ID, Cut, Rule, masses_of, ranked_before
 from tpu_spec.triton_kernels.row import (
     Row,
     best_and_mass,
     draft_logits_of,
     draft_row,
     drawn_row,
-    first_best,
     holds_back_stops,
+    load_span,
     load_tokens,
     span_bests,
 )
 from tpu_spec.triton_kernels.sampling_mask import MASK_FULL, write_mask
+from tpu_spec.triton_kernels.span_winners import first_best, noted_winner
 from tpu_spec.triton_kernels.summarise import summarise_drawn
 
 _NAN_LOGITS = tl.constexpr(-int(Status.NAN_LOGITS))
@@ -49,7 +50,7 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         row, filters, key = drawn_row(batch, slot), rule_of(batch, slot, 0.0), key_of(batch, slot)
         wait_for_last_launch(batch)
         if holds_back_stops(slot):
-            _yield_if_nothing_is_left(batch, slot, row, filters)
+            _yield_if_nothing_is_left(batch, slot, row)
         best, whole_mass = best_and_mass(batch, row, filters.scale)
         rule = Rule(best, filters.scale, filters.min_score, filters.top_p, filters.top_k)
         may_need_edge: tl.constexpr = (
@@ -64,12 +65,16 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
         elif best == MINUS_INF:
             result = tl.full([], _NO_TOKEN_LEFT, tl.int32)
         elif (rule.scale == 0) | (best == INF):
-            result = first_best(batch, row, best)
+            result = first_best(row, best, batch.PADDED_SPANS)
             note_edge(row, Cut(best, result + 1), 1.0)
             if batch.masks is not None:
                 tl.store(row.scratch.notes.num_listed, -1)
         else:
-            result = draw(row, rule, key, whole_mass, needs_edge(batch, slot), may_need_edge)
+            result, has_edge = tl.full([], NO_ID, tl.int32), needs_edge(batch, slot)
+            if (rule.top_k == 0) & (rule.top_p >= 1) & (rule.min_score == MINUS_INF) & ~has_edge:
+                result = noted_winner(row, None, rule, batch.PADDED_SPANS)
+            if result == NO_ID:
+                result = draw(row, rule, key, whole_mass, has_edge, may_need_edge, batch.PADDED_SPANS)
             if batch.draft_logits is not None and is_ratio_tested(batch, slot):
                 ratio = _weigh_draft(batch, slot, row, rule)
         tl.store(row.scratch.notes.result, result)
@@ -88,12 +93,12 @@ def select(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: 
 
 
 @triton.jit
-def _yield_if_nothing_is_left(batch: Batch, slot: Slot, row: Row, rule: Rule) -> None:
+def _yield_if_nothing_is_left(batch: Batch, slot: Slot, row: Row) -> None:
     if tl.max(span_bests(batch, row)) == MINUS_INF:
         span = tl.zeros([], tl.int32)
         while span * LANES < row.num_groups:
             release_stops(batch, slot, row, span)
-            summarise_drawn(batch, slot, row, rule, span, True)
+            summarise_drawn(batch, slot, row, span, load_span(row, span * SPAN, True), False)
             span += 1
         tl.debug_barrier()
 

@@ -83,7 +83,7 @@ def collect(row: Row, least: tl.tensor, max_groups: tl.tensor) -> tl.tensor:
 
 @triton.jit(noinline=True)
 def _collect(row: Row, least: tl.tensor, max_groups: tl.tensor) -> tl.tensor:
-    num_groups = list_groups(row, row.summary.maxima, least, INF)[0]
+    num_groups = list_groups(row, row.summary.maxima, least, INF, max_groups)[0]
     length, start = tl.where(num_groups > max_groups, LIST_CAPACITY + 1, 0), tl.zeros([], tl.int32)
     while (start < num_groups) & (length <= LIST_CAPACITY):
         logits, _ids, groups = gather(row, start, num_groups)
