@@ -109,6 +109,10 @@ def triton():
         return call(function, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_quickly
+    if (
+        jax.default_backend() != "gpu"
+    ):  # the interpreter's batches are all tiny, and should count as both sizes
+        importlib.import_module("tpu_spec.triton_kernels.launch")._FEW_SPANS = 6
 
 
 @pytest.fixture

@@ -89,26 +89,21 @@ def test_attention_agrees_with_xla_among_nans(
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("dtype", ["float32", on_a_gpu("bfloat16")])
 @pytest.mark.parametrize("num_rows", [1, 40, 130, 300])
-@pytest.mark.parametrize("parts", ["norm bias", "norm gate bias", "residual"])
+@pytest.mark.parametrize("parts", ["bias", "gate bias", "residual"])
 def test_a_linear_layer_agrees_with_xla(dtype, num_rows, parts):
     if dtype == "float32" and jax.default_backend() == "gpu":
         pytest.skip("float32 is for the interpreter, which has no product in bfloat16")
-    rng, shapes = np.random.default_rng(0), ((1, num_rows, 600), (600, 80), (80,), (600,), (1, num_rows, 80))
+    rng, shapes = np.random.default_rng(0), ((1, num_rows, 600), (600, 80), (80,), (1, num_rows, 80))
     arrays = [(rng.normal(size=shape) / 4).astype(jnp.dtype(dtype)) for shape in shapes]
 
-    def arguments(x, weight, bias, norm, residual):
-        linear, norm = Linear(weight, bias if "bias" in parts else None), Norm(norm, 1e-2)
-        return (
-            linear,
-            x,
-            norm if "norm" in parts else NO_NORM,
-            "gate" in parts,
-            residual if "res" in parts else None,
+    def layer(function, x, weight, bias, residual):
+        linear = Linear(weight, bias if "bias" in parts else None)
+        return function(
+            linear, x, is_gated="gate" in parts, residual=residual if "residual" in parts else None
         )
 
-    actual = jax.jit(lambda *given: gpu_linear.in_one_launch(*arguments(*given)))(*arrays)
-    linear, x, norm, is_gated, residual = arguments(*(jnp.asarray(x, jnp.float32) for x in arrays))
-    expected = project(linear, x, norm=norm, is_gated=is_gated, residual=residual)
+    actual = jax.jit(functools.partial(layer, gpu_linear.in_one_launch))(*arrays)
+    expected = layer(project, *(jnp.asarray(x, jnp.float32) for x in arrays))
     tolerance = 1e-4 if dtype == "float32" else 3e-2
     np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance, rtol=tolerance, equal_nan=False)
 

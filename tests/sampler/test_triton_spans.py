@@ -7,14 +7,22 @@ import pytest
 
 from tests.sampler import harness
 from tpu_spec import SamplingParams, TPUSupportedSamplingMetadata, sample, verify
-from tpu_spec.core.noise import SPAN
+from tpu_spec.core.noise import SPAN, gumbel, row_key
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton", "batch_of_either_size")]
 ON_GPU = jax.default_backend() == "gpu"
 VOCAB, ROWS, DRAFTS = 2 * SPAN + 77, 16 if ON_GPU else 3, 2
 SEEDS = range(20 if ON_GPU else 1)
 # Either side of the ends of words and spans.
 EDGES = [0, 31, 32, SPAN - 1, SPAN, 2 * SPAN - 1, 2 * SPAN, VOCAB - 1]
+
+
+@pytest.fixture(params=["small", "large"])
+def batch_of_either_size(request, monkeypatch):
+    """The two have first launches of their own."""
+    monkeypatch.setattr("tpu_spec.triton_kernels.launch._FEW_SPANS", 10**6 if request.param == "small" else 0)
+    if ON_GPU:  # the interpreter lists its launches anew in each call
+        jax.clear_caches()
 
 
 def assert_as_reference(function, *arguments, **options):
@@ -85,6 +93,9 @@ def test_penalties_and_masks_reach_every_span():
         (2, {"top_k": 130}),
         (0.3, {"top_p": 0.6}),  # only the tail's mass does
         (0, {"top_p": 0.5}),
+        (3, {}),  # the spans' own winners do
+        (1, {"min_p": 0.3}),
+        (0, {"temperature": 0}),
     ],
 )
 def test_draws_that_are_checked_by_bounds_are_the_references(spread, filters):
@@ -94,3 +105,16 @@ def test_draws_that_are_checked_by_bounds_are_the_references(spread, filters):
         params = [SamplingParams(**filters, seed=int(rng.integers(2**31))) for _ in range(ROWS)]
         meta = TPUSupportedSamplingMetadata.from_params(params, ROWS, VOCAB)
         assert_as_reference(sample, logits, meta, np.arange(ROWS))
+
+
+def test_a_near_tie_of_perturbed_scores_goes_as_in_the_reference():
+    """The two are closer than a span's notes can tell, in one span and in two."""
+    seeds, leads = np.arange(4), np.float32([2e-5, -2e-5, 2e-5, -2e-5])
+    pairs = np.array([[5, 900], [5, 900], [7, SPAN + 3], [7, SPAN + 3]], np.uint32)
+    words = seeds.astype(np.uint32)[:, None]
+    gumbels = np.asarray(gumbel(row_key(words, 0 * words, 0 * words, 0 * words), jax.numpy.asarray(pairs)))
+    logits = np.full((4, VOCAB), -40, np.float32)
+    np.put_along_axis(logits, pairs.astype(int), np.stack([leads, 0 * leads], axis=1) - gumbels, axis=1)
+    meta = TPUSupportedSamplingMetadata.from_params([SamplingParams(seed=int(x)) for x in seeds], 4, VOCAB)
+    expected = assert_as_reference(sample, logits, meta, 0 * seeds)
+    assert expected.token_ids.tolist() == [5, 900, 7, SPAN + 3]

@@ -11,7 +11,7 @@ import numpy as np
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.dflash_attention import ContextAttention
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.linear import NO_NORM, Linear, Norm
+from tpu_spec.models.linear import NO_NORM, Linear
 from tpu_spec.models.tpu_attention import RaggedPagedAttention
 from tpu_spec.models.tpu_dflash_attention import TpuContextAttention
 from tpu_spec.sampler.backends import trials
@@ -94,11 +94,11 @@ def _outputs(attention: PagedAttention, heads_per_kv_head: int, window: int | No
 
 
 def _projected(attention: PagedAttention) -> np.ndarray:
-    """A gated layer with a norm and a residual."""
-    rng, shapes = np.random.default_rng(0), ((3, 160), (160, 96), (160,), (3, 48))
+    """A gated layer with a residual."""
+    rng, shapes = np.random.default_rng(0), ((3, 160), (160, 96), (3, 48))
     arrays = [rng.uniform(-0.5, 0.5, shape).astype(attention.dtype) for shape in shapes]
 
-    def layer(x: jax.Array, weight: jax.Array, norm: jax.Array, residual: jax.Array) -> jax.Array:
-        return attention.project(Linear(weight), x, norm=Norm(norm, 1e-5), is_gated=True, residual=residual)
+    def layer(x: jax.Array, weight: jax.Array, residual: jax.Array) -> jax.Array:
+        return attention.project(Linear(weight), x, is_gated=True, residual=residual)
 
     return np.asarray(jax.jit(layer)(*arrays), np.float32)

@@ -10,7 +10,7 @@ from tpu_spec.models import attention_probe, parallel
 from tpu_spec.models.attention import PagedAttention
 from tpu_spec.models.config import LlamaConfig
 from tpu_spec.models.interface import PagedBatch
-from tpu_spec.models.linear import Linear, Norm
+from tpu_spec.models.linear import Linear, Norm, rms_norm
 
 # A CPU pays for every key that it reads past a sequence's end, and a GPU for every iteration of a loop.
 _KEYS_PER_STEP = {"cpu": 64, "gpu": 2048, "tpu": 512}
@@ -78,17 +78,16 @@ def run_block(
     def run(block: Block, residual: Any, normed: Any, cache: Any, batch: PagedBatch, rotation: Any) -> Any:
         """One chip's heads and its share of the MLP. The chips meet twice, to add up their outputs."""
         chips, eps = parallel.axes_of(attention.mesh), config.norm_eps
-        x, norm = (residual, block.input_norm) if normed is None else (normed, None)
-        heads = attention.project(block.qkv, x, norm=Norm(norm, eps)).reshape(
-            *x.shape[:2], -1, config.head_dim
-        )
+        heads = attention.project(block.qkv, normed).reshape(*normed.shape[:2], -1, config.head_dim)
         norms = Norm(block.query_norm, eps), Norm(block.key_norm, eps)
         mixed, cache = attention.attend(heads, norms, rotation, cache, batch, window)
-        mixed = mixed.reshape(*x.shape[:2], -1)
+        mixed = mixed.reshape(*normed.shape[:2], -1)
         residual = attention.project(block.output, mixed, residual=residual, sum_over=chips)
-        inner = attention.project(block.gate_and_up, residual, norm=Norm(block.mlp_norm, eps), is_gated=True)
+        inner = attention.project(block.gate_and_up, rms_norm(residual, block.mlp_norm, eps), is_gated=True)
         return attention.project(block.down, inner, residual=residual, sum_over=chips), cache
 
+    if normed is None:
+        normed = rms_norm(residual, block.input_norm, config.norm_eps)
     if attention.mesh is not None:
         along = functools.partial(parallel.along, mesh=attention.mesh)
         whole, heads = along(None), along(attention.cache_head_axis)

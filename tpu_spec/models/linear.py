@@ -53,12 +53,11 @@ def project(
     linear: Linear,
     x: jax.Array,  # [..., in]
     *,
-    norm: Norm = NO_NORM,
     is_gated: bool = False,  # the first half of the outputs gates the second
     residual: jax.Array | None = None,
     sum_over: Any = None,
 ) -> jax.Array:  # [..., out], or [..., out / 2]
-    y = linear(rms_norm(x, *norm), sum_over)
+    y = linear(x, sum_over)
     if is_gated:
         gate, up = jnp.split(y, 2, axis=-1)
         y = jax.nn.silu(gate) * up

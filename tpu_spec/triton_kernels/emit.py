@@ -10,9 +10,11 @@ from tpu_spec.triton_kernels.batch import (
     Slot,
     drafts_at,
     locate,
+    output_index,
     setting,
     wait_for_last_launch,
 )
+from tpu_spec.triton_kernels.logprobs import clear_logprobs
 from tpu_spec.triton_kernels.output import Output, write_token
 from tpu_spec.triton_kernels.resample import notes_of
 from tpu_spec.triton_kernels.sampling_mask import MASK_FULL
@@ -24,6 +26,7 @@ _STOPS_AT_ONCE = tl.constexpr(64)
 @triton.jit
 def emit(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, output: Output) -> None:
     slot = locate(batch, first_request, num_rows, tl.program_id(0))
+    clear_logprobs(output.logprobs, output_index(batch, slot))
     wait_for_last_launch(batch)
     write_token(batch, slot, output, _emitted(batch, slot, output))
 

@@ -79,8 +79,8 @@ def gather(row: Row, start: tl.tensor, length: tl.tensor) -> tl.tuple:
     threads = tl.arange(0, THREADS)
     entries = start + threads % GATHER_WIDTH
     groups = tl.load(row.scratch.groups + entries, entries < length, NO_ID)
-    ids = first_members(groups)[:, None] + tl.arange(0, MEMBERS_PER_THREAD)[None, :] * LANES
-    return load_tokens(row, ids), ids, groups
+    firsts, lines = first_members(groups)[:, None], tl.arange(0, MEMBERS_PER_THREAD)[None, :]
+    return load_tokens(row, firsts, lines), firsts + lines * LANES, groups
 
 
 @triton.jit

@@ -29,7 +29,7 @@ ALIGNMENT = 16
 _MAX_SLOTS_PER_LAUNCH = 65535
 # Up to this many spans most of the card would be idle.
 _FEW_SPANS = 1280
-_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 4, "maxnreg": 96}, {"num_warps": 1, "maxnreg": 168}
+_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 8, "maxnreg": 48}, {"num_warps": 1, "maxnreg": 168}
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 
@@ -100,18 +100,13 @@ def other_summarise(launch: Launch) -> Launch:
 
 
 def _summarise(shared: tuple[Any, ...], num_spans: int, num_slots: int, is_small: bool) -> Launch:
-    """In a small batch a thread takes one group, and a span's second summary has a program of its own.
-
-    In a large one a span has one warp with wide loads. Either way no group's reduction crosses warps.
-    """
+    """A small batch has many warps for each span, with narrow loads, and a large one has a single warp."""
     batch, *rest = shared
     options = _SMALL_OPTIONS if is_small else _LARGE_OPTIONS
     if is_small:
         batch = jax.tree.map(lambda x: _narrow(x) if isinstance(x, Buffer) else x, batch)
     arguments, overlap = (batch, *rest, tl.constexpr(is_small)), batch.LAUNCHES_OVERLAP.value
-    return Launch(
-        summarise, (num_spans, num_slots, 1 + is_small), arguments, options | {"launch_pdl": overlap}
-    )
+    return Launch(summarise, (num_spans, num_slots, 1), arguments, options | {"launch_pdl": overlap})
 
 
 def is_constant(argument: Any) -> bool:

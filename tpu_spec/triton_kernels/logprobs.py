@@ -53,23 +53,27 @@ class Scored(NamedTuple):
 
 
 @triton.jit
-def write_logprobs(
-    batch: Batch, slot: Slot, output: LogprobsOutput, index: tl.tensor, token_id: tl.tensor
-) -> None:
-    """Writes entry `index`. It stays empty if the token is negative, or the request wants none."""
+def clear_logprobs(output: LogprobsOutput, index: tl.tensor) -> None:
+    """Empties entry `index`, which a launch can do while it waits for the one before."""
     start = tl.zeros([], tl.int32)
     while start < output.width:
         places = start + tl.arange(0, _PLACES)
         tl.store(output.top_token_ids + index * output.width + places, -1, places < output.width)
         tl.store(output.top_logprobs + index * output.width + places, MINUS_INF, places < output.width)
         start += _PLACES
-    sampled, rank = tl.full([], MINUS_INF, tl.float32), tl.zeros([], tl.int32)
+    tl.store(output.sampled + index, MINUS_INF)
+    tl.store(output.rank + index, 0)
+
+
+@triton.jit
+def write_logprobs(
+    batch: Batch, slot: Slot, output: LogprobsOutput, index: tl.tensor, token_id: tl.tensor
+) -> None:
+    """Fills the emptied entry `index`, unless the token is negative or the request wants none."""
     count = setting(slot, "num_logprobs")
     if (count >= 0) & (token_id >= 0):
         tl.debug_barrier()  # one thread has written the notes, and others the empty entries
-        sampled, rank = _write_top(batch, slot, _scored(batch, slot), output, index, token_id, count)
-    tl.store(output.sampled + index, sampled)
-    tl.store(output.rank + index, rank)
+        _write_top(batch, slot, _scored(batch, slot), output, index, token_id, count)
 
 
 @triton.jit
@@ -105,7 +109,7 @@ def _values(
     return values
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def _write_top(
     batch: Batch,
     slot: Slot,
@@ -114,8 +118,8 @@ def _write_top(
     index: tl.tensor,
     token_id: tl.tensor,
     count: tl.tensor,
-) -> tl.tuple:
-    """Writes the `count` best kept tokens, or those asked for. Returns the chosen one's logprob and rank."""
+) -> None:
+    """Writes the `count` best kept tokens, or those asked for, and the chosen one's logprob and rank."""
     row, rule, edge = scored.row, scored.rule, scored.edge
     has_ids = setting(slot, "has_logprob_token_ids") != 0
     num_best = tl.where(has_ids, 0, count)
@@ -155,8 +159,8 @@ def _write_top(
         tl.store(output.top_logprobs + index * output.width + places, values, is_scored)
         start += _PLACES
     ties_end = Cut(chosen, tl.where(chosen == edge.logit, edge.id, NO_ID))
-    rank = measure(row, num_for_rank, ties_end, rule)[0]
-    return _values(batch, slot, scored, chosen, token_id, infinite_id), rank
+    tl.store(output.rank + index, measure(row, num_for_rank, ties_end, rule)[0])
+    tl.store(output.sampled + index, _values(batch, slot, scored, chosen, token_id, infinite_id))
 
 
 @triton.jit(noinline=True)

@@ -62,7 +62,7 @@ def _measure_row(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
 @triton.jit
 def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.tuple:
     """Adds span to span as floats, which is one fixed order, and only then turns to fixed point."""
-    spans_per_iteration: tl.constexpr = 2 if ADJUSTED else 4  # so that their loads overlap
+    spans_per_iteration: tl.constexpr = 1 if ADJUSTED else 4  # so that their loads overlap
     cut_span = tl.minimum(cut.id, row.vocab_size) // SPAN * SPAN
     end = tl.where(cut.logit >= rule.best, cut_span, row.vocab_size)
     counts, masses = tl.zeros([GROUP_SIZE, LANES], tl.float32), tl.zeros([GROUP_SIZE, LANES], tl.float32)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tpu_spec.triton_kernels.batch import Batch, Slot, float_setting, row_of, setting
 from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
-from tpu_spec.triton_kernels.ranking import MINUS_INF, fast_exp, fixed, floating
+from tpu_spec.triton_kernels.ranking import MINUS_INF, NO_ID, fast_exp, fixed, floating
 from tpu_spec.triton_kernels.scratch import SPAN_WORDS, Scratch, Summary, scratch_at
 
 
@@ -16,7 +16,6 @@ class Row(NamedTuple):
     grammar: Any  # a pointer to its bitmask
     has_grammar: Any
     is_adjusted: Any  # if so, `scratch.marks` take the place of the grammar
-    has_bans: Any  # among those marks
     repetition_factors: Any  # for a positive logit, and for any other
     vocab_size: Any
     num_groups: Any
@@ -40,9 +39,7 @@ def draft_row(batch: Batch, slot: Slot) -> Row:
 def _plain_row(batch: Batch, slot: Slot, logits: tl.tensor, summary: Summary, scratch: Scratch) -> Row:
     never, num_groups = tl.full([], False, tl.int1), tl.cdiv(batch.vocab_size, SPAN) * LANES
     one = tl.full([], 1.0, tl.float32)
-    return Row(
-        logits, slot.scratch, never, never, never, (one, one), batch.vocab_size, num_groups, summary, scratch
-    )
+    return Row(logits, slot.scratch, never, never, (one, one), batch.vocab_size, num_groups, summary, scratch)
 
 
 @triton.jit
@@ -56,7 +53,6 @@ def drawn_row(batch: Batch, slot: Slot) -> Row:
         raw.grammar if batch.grammar is None else row_of(batch.grammar, slot.row),
         tl.full([], batch.grammar is not None, tl.int1),
         ((lists | flags) != 0) | holds_back_stops(slot) | may_be_forced(slot),
-        (setting(slot, "has_allowed_ids") != 0) | may_be_forced(slot) | (batch.grammar is not None),
         (tl.div_rn(1.0, penalty), penalty),
         raw.vocab_size,
         raw.num_groups,
@@ -124,24 +120,28 @@ def as_drawn(
     """
     run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if WIDE_LOADS else 1
     firsts, logits = tl.arange(0, SPAN // run)[:, None] * run, given.to(tl.float32)
-    words, exists = firsts >> 5, firsts < row.vocab_size - start
+    exists, bits = firsts < row.vocab_size - start, 1 << ((firsts + tl.arange(0, run)[None, :]) & 31)
     if ADJUSTED:
-        marks = tl.load(row.scratch.marks + start // 32 + words, exists, 0)
-        low, high = marks.to(tl.int32), (marks >> 32).to(tl.int32)
-        logits = tl.where(_bits_of(low, firsts, run), repeated(row, logits), logits)
-        if row.has_bans:
-            logits = tl.where(_bits_of(high, firsts, run), banned(logits), logits)
-        is_patched = _bits_of(low & high, firsts, run)
-        logits = tl.load(row.scratch.patches + start + places_in_span(), is_patched, logits)
+        marks = tl.load(row.scratch.marks + start // 32 + (firsts >> 5), exists, 0)
+        patches = row.scratch.patches + start + places_in_span()
+        logits = _marked(row, logits, _flags(marks, bits), _flags(marks >> 32, bits), patches)
     elif row.has_grammar:
-        allowed = tl.load(row.grammar + start // 32 + words, exists, 0)
-        logits = tl.where(_bits_of(allowed, firsts, run), logits, banned(logits))
+        is_allowed = _flags(tl.load(row.grammar + start // 32 + (firsts >> 5), exists, 0), bits)
+        logits = tl.where(is_allowed, logits, banned(logits))
     return logits
 
 
 @triton.jit
-def _bits_of(words: tl.tensor, firsts: tl.tensor, RUN: tl.constexpr) -> tl.tensor:  # bool[32, 128]
-    return tl.reshape((words >> (firsts & 31)) & (1 << tl.arange(0, RUN)[None, :]) != 0, [GROUP_SIZE, LANES])
+def _flags(words: tl.tensor, bits: tl.tensor) -> tl.tensor:  # bool[32, 128]
+    return tl.reshape(words.to(tl.int32) & bits != 0, [GROUP_SIZE, LANES])
+
+
+@triton.jit
+def _marked(
+    row: Row, logits: tl.tensor, is_low: tl.tensor, is_high: tl.tensor, patches: tl.tensor
+) -> tl.tensor:
+    logits = tl.where(is_high, banned(logits), tl.where(is_low, repeated(row, logits), logits))
+    return tl.load(patches, is_low & is_high, logits)
 
 
 @triton.jit
@@ -150,23 +150,26 @@ def load_span(row: Row, start: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor: 
 
 
 @triton.jit
-def load_adjusted(row: Row, ids: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
-    logits = tl.load(row.logits + ids, is_wanted, MINUS_INF).to(tl.float32)
-    marks = tl.load(row.scratch.marks + (ids >> 5), is_wanted, 0) >> (ids & 31)
-    is_low, is_high = marks & 1 != 0, (marks >> 32) & 1 != 0
-    logits = tl.where(is_high, banned(logits), tl.where(is_low, repeated(row, logits), logits))
-    return tl.load(row.scratch.patches + ids, is_low & is_high, logits)
+def load_adjusted(row: Row, ids: tl.tensor, is_wanted: tl.tensor, lines: tl.tensor = 0) -> tl.tensor:
+    """Loads the tokens that stand `lines` of 128 after these ids."""
+    logits = tl.load(row.logits + ids + lines * LANES, is_wanted, MINUS_INF).to(tl.float32)
+    marks, bits = (
+        tl.load(row.scratch.marks + (ids >> 5) + lines * (LANES // 32), is_wanted, 0),
+        1 << (ids & 31),
+    )
+    is_low, is_high = marks.to(tl.int32) & bits != 0, (marks >> 32).to(tl.int32) & bits != 0
+    return _marked(row, logits, is_low, is_high, row.scratch.patches + ids + lines * LANES)
 
 
 @triton.jit
-def load_tokens(row: Row, ids: tl.tensor) -> tl.tensor:
-    is_token = ids < row.vocab_size
+def load_tokens(row: Row, ids: tl.tensor, lines: tl.tensor = 0) -> tl.tensor:
+    is_token = lines * LANES < row.vocab_size - ids
     if row.is_adjusted:
-        logits = load_adjusted(row, ids, is_token)
+        logits = load_adjusted(row, ids, is_token, lines)
     else:
-        logits = tl.load(row.logits + ids, is_token, MINUS_INF).to(tl.float32)
+        logits = tl.load(row.logits + ids + lines * LANES, is_token, MINUS_INF).to(tl.float32)
         if row.has_grammar:
-            logits = tl.where(has_bit(row.grammar, ids, is_token), logits, MINUS_INF)
+            logits = tl.where(has_bit(row.grammar, ids + lines * LANES, is_token), logits, MINUS_INF)
     return logits
 
 
@@ -190,3 +193,10 @@ def best_and_mass(batch: Batch, row: Row, scale: tl.tensor) -> tl.tuple:
     if flags == 1:
         total = floating(tl.sum(fixed(tl.where(masses > 0, masses * fast_exp((bests - best) * scale), 0.0))))
     return best, total
+
+
+@triton.jit
+def first_best(batch: Batch, row: Row, best: tl.tensor) -> tl.tensor:
+    span = tl.min(tl.where(span_bests(batch, row) == best, tl.arange(0, batch.PADDED_SPANS), NO_ID))
+    ids = span * SPAN + places_in_span()
+    return tl.min(tl.where(load_tokens(row, ids) == best, ids, NO_ID))

@@ -7,7 +7,6 @@ only by a margin wider than their rounding, so the token is the one that a large
 import triton
 import triton.language as tl
 
-from tpu_spec.triton_kernels.batch import Batch, Slot, key_of
 from tpu_spec.triton_kernels.noise import LANES, SPAN, gumbel
 from tpu_spec.triton_kernels.ranking import INF, MINUS_INF, NO_ID, Cut, Rule, passes_min_p, ranked_before
 from tpu_spec.triton_kernels.row import Row, load_tokens, of_spans, places_in_span
@@ -17,37 +16,29 @@ from tpu_spec.triton_kernels.shortlist import SMALL_K
 _STEP = tl.constexpr(2.0**-14)
 # Added to a score between -32 and 32, it leaves the score's steps in the float's 20 lowest bits.
 _TO_STEPS = tl.constexpr(768.0)
+_LARGEST_SCORE = tl.constexpr(2.0**16)
 _NO_KEY = tl.constexpr(-1 << 31)
 
 
 @triton.jit
-def _note(row: Row, span: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
+def note_winner(
+    row: Row, span: tl.tensor, logits: tl.tensor, best: tl.tensor, rule: Rule, key: tl.tuple
+) -> None:
+    """Notes the two best keys. A greedy draw notes a place. Without a `key`, or for a short top k, none."""
+    first, second = tl.full([], _NO_KEY, tl.int32), tl.full([], _NO_KEY, tl.int32)
+    if key is not None:
+        places = places_in_span()
+        if rule.scale == 0:
+            first = tl.min(tl.where(logits == best, places, SPAN - 1))
+        elif (rule.top_k == 0) | (rule.top_k > SMALL_K):
+            noise = gumbel(key, span * SPAN + places, span * SPAN + tl.arange(0, LANES)[None, :])
+            scores = (logits - tl.where(best > MINUS_INF, best, 0.0)) * rule.scale + noise
+            keys = (tl.maximum(scores, -31.0) + _TO_STEPS).to(tl.int32, bitcast=True) * SPAN + places
+            first = tl.max(keys)
+            second = tl.max(tl.where(keys == first, _NO_KEY, keys))
     words = row.summary.spans.to(tl.pointer_type(tl.int32)) + span * SPAN_WORDS
     tl.store(words + 2, first)
     tl.store(words + 3, second)
-
-
-@triton.jit
-def note_no_winner(row: Row, span: tl.tensor) -> None:
-    _note(row, span, _NO_KEY, _NO_KEY)
-
-
-@triton.jit
-def note_winner(
-    batch: Batch, slot: Slot, row: Row, span: tl.tensor, logits: tl.tensor, best: tl.tensor, rule: Rule
-) -> None:
-    """Notes the two best keys. A greedy draw notes a place, and a short top-k list nothing."""
-    key, ids, places = key_of(batch, slot), span * SPAN + places_in_span(), places_in_span()
-    first, second = tl.full([], _NO_KEY, tl.int32), tl.full([], _NO_KEY, tl.int32)
-    if (rule.scale == 0) | (best == INF):
-        first = tl.min(tl.where(logits == best, places, SPAN - 1))
-    elif (rule.top_k == 0) | (rule.top_k > SMALL_K):
-        noise = gumbel(key, ids, span * SPAN + tl.arange(0, LANES)[None, :])
-        scores = (logits - tl.where(best > MINUS_INF, best, 0.0)) * rule.scale + noise
-        keys = (tl.maximum(scores, -31.0) + _TO_STEPS).to(tl.int32, bitcast=True) * SPAN + places
-        first = tl.max(keys)
-        second = tl.max(tl.where(keys == first, _NO_KEY, keys))
-    _note(row, span, first, second)
 
 
 @triton.jit
@@ -56,31 +47,33 @@ def _keys(row: Row, spans: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def first_best(row: Row, best: tl.tensor, PADDED_SPANS: tl.constexpr) -> tl.tensor:
+def noted_best(row: Row, PADDED_SPANS: tl.constexpr) -> tl.tensor:
+    """Returns the greedy token, or `NO_ID` if the notes leave it open or the row fails."""
     spans = tl.arange(0, PADDED_SPANS)
-    places = _keys(row, spans, 2)
-    ids = 2 * (spans * SPAN + (places & (SPAN - 1))) + (places == _NO_KEY).to(tl.int32)
-    found = tl.min(tl.where(of_spans(row, spans, 0, MINUS_INF) == best, ids, NO_ID))
-    token_id = found >> 1
-    if found & 1:  # the span has no note
-        members = token_id + places_in_span()
-        token_id = tl.min(tl.where(load_tokens(row, members) == best, members, NO_ID))
-    return token_id
+    bests, places = of_spans(row, spans, 0, MINUS_INF), _keys(row, spans, 2)
+    best = tl.max(bests)
+    ids = tl.where(bests == best, spans * SPAN + places, NO_ID)
+    token_id = tl.min(tl.where((bests != bests) | (places == _NO_KEY), -1, ids))
+    return tl.where((token_id < 0) | (best == MINUS_INF), NO_ID, token_id)
 
 
 @triton.jit
 def noted_winner(row: Row, cut: Cut, rule: Rule, PADDED_SPANS: tl.constexpr) -> tl.tensor:
-    """Returns the winner before `cut`, or for None of all tokens. `NO_ID` if the notes leave it open."""
+    """As `noted_best`, for a random draw among the tokens before `cut`, or with None among all."""
     spans = tl.arange(0, PADDED_SPANS)
     first, second = _keys(row, spans, 2), _keys(row, spans, 3)
-    offsets = (of_spans(row, spans, 0, MINUS_INF) - rule.best) * rule.scale
-    ids, scores = spans * SPAN + (first & (SPAN - 1)), (first >> 12) * _STEP + offsets
+    bests = of_spans(row, spans, 0, MINUS_INF)
+    scores, rivals = (first >> 12) * _STEP + bests * rule.scale, (second >> 12) * _STEP + bests * rule.scale
     if cut is not None:
-        logits = load_tokens(row, tl.where(first == _NO_KEY, NO_ID, ids))
+        ids = tl.where(first == _NO_KEY, NO_ID, spans * SPAN + (first & (SPAN - 1)))
+        logits = load_tokens(row, ids)
         scores = tl.where(ranked_before(logits, ids, cut) & passes_min_p(logits, rule), scores, MINUS_INF)
-    rivals = tl.where(first == _NO_KEY, INF, (second >> 12) * _STEP + offsets)
-    least = tl.max(tl.maximum(scores, rivals)) - 4 * _STEP
-    # The high bits count what comes near the top, and the low ones name it if it is alone.
-    counts = (scores >= least).to(tl.int64) + 2 * (rivals >= least).to(tl.int64)
-    total = tl.sum(counts << 40 | tl.where(scores >= least, ids, 0))
-    return tl.where(total >> 40 == 1, total.to(tl.int32), NO_ID)
+    top = tl.max(tl.where((first == _NO_KEY) | (bests != bests), INF, tl.maximum(scores, rivals)))
+    least = top - (4 * _STEP + tl.abs(top) * 2.0**-20)
+    # The high bits count what comes near the top, and the low ones name its span if it is alone.
+    total = tl.sum(
+        tl.where(scores >= least, PADDED_SPANS + spans, 0) + (rivals >= least) * (2 * PADDED_SPANS)
+    )
+    span = total % PADDED_SPANS
+    is_decided = (total // PADDED_SPANS == 1) & (tl.abs(top) < _LARGEST_SCORE)
+    return tl.where(is_decided, span * SPAN + (_keys(row, span, 2) & (SPAN - 1)), NO_ID)

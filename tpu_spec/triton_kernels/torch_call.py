@@ -76,9 +76,10 @@ class Launcher:
 
 
 def _allocator(shape: jax.ShapeDtypeStruct, device: torch.device) -> Callable[[], torch.Tensor]:
-    """`torch.empty` would spend time on its keywords. The template holds no memory."""
+    """The quickest of torch's ways to allocate. The template holds no memory."""
     template = torch.empty(0, dtype=getattr(torch, shape.dtype.name), device=device)
-    return functools.partial(template.new_empty, *shape.shape)
+    strides = torch.empty(shape.shape, device="meta").stride()
+    return functools.partial(template.new_empty_strided, shape.shape, strides)
 
 
 def _plain(argument: Any) -> Any:

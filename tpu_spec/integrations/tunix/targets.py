@@ -19,6 +19,7 @@ from tpu_spec.proposers.loading import Draft, load_proposer
 from tpu_spec.runtime.engine import Engine
 
 _FEWEST_SLOTS = 8  # a learner that sends one prompt a call does so from many threads
+_PREFILLED_AT_ONCE = 32  # most samples repeat a prompt, and have less than a block of it left to prefill
 _SMALL_BYTES = 4 << 20  # to split such an array anew, a way through the host is quicker than compiling
 _DEFAULTS = {
     "num_steps": 64,  # nobody reads the tokens as they come, so the host may as well look less often
@@ -69,6 +70,8 @@ def build_engine(
         model = own_forward.as_model(graph, weights, mesh, max_model_len, aux_layers)
     slots = options.get("max_num_seqs", max(num_samples, _FEWEST_SLOTS))
     sizes = {"max_model_len": max_model_len, "max_num_seqs": slots, "min_batch_bucket": slots}
+    if platform != "cpu":
+        sizes["max_prefill_seqs"] = _PREFILLED_AT_ONCE
     engine = Engine(model, proposer=proposer, **{**_DEFAULTS, **sizes, **options})
     engine.precompile()
     return engine, convert

@@ -72,7 +72,8 @@ class Worker:
             self._engine.update_weights(self._convert(work.state))
             self._engine.wake_up()
         self._loaded = arrays
-        for index, (prompt, params) in enumerate(work.requests):
+        for index in _new_prompts_first([prompt for prompt, _ in work.requests], self._engine.max_num_seqs):
+            prompt, params = work.requests[index]
             try:
                 self._engine.add_request((work, index), prompt, params, cache_salt="one trainer")
             except ValueError as error:
@@ -99,3 +100,12 @@ class Worker:
             self._engine.abort((work, index))
         self._running.remove(work)
         work.result.set_exception(error)
+
+
+def _new_prompts_first(prompts: list[np.ndarray], batch_size: int) -> list[int]:
+    """Orders each batch's samples. A repeated prompt waits for its first, and holds up all behind it."""
+    firsts: dict[bytes, int] = {}
+    is_repeated = [
+        firsts.setdefault(prompt.tobytes(), index) != index for index, prompt in enumerate(prompts)
+    ]
+    return sorted(range(len(prompts)), key=lambda index: (index // batch_size, is_repeated[index]))
