@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,7 @@ from tpu_spec.triton_kernels.launch import Launch
 
 # Past these, XLA's tuned products are quicker by more than the launches that they add.
 _MOST_WEIGHTS, _MOST_ROWS = 4 << 20, 1024
-_PROGRAMS = 132
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    step: int  # the inputs of one iteration
-    num_warps: int
-    num_stages: int
+_TILE_ROWS, _MULTIPROCESSORS = 64, 132
 
 
 def project(
@@ -46,22 +38,20 @@ def in_one_launch(linear: Linear, x: jax.Array, is_gated: bool, residual: jax.Ar
     return jax_call.run(functools.partial(_launches, is_gated), (x, *linear, residual), result)
 
 
-def _tile(num_rows: int, depth: int, width: int) -> Tile:
-    """The narrowest tile that leaves one program for each multiprocessor. Its loads take most of the time."""
-    rows = 16 if num_rows <= 16 else 64
-    columns = next(
-        (x for x in (16, 32) if triton.cdiv(num_rows, rows) * triton.cdiv(width, x) <= _PROGRAMS), 64
-    )
-    return Tile(rows, columns, 64 if depth % 128 else 128, 4, 6 if columns < 64 else 4)
-
-
 def _launches(is_gated: bool, inputs: Any, result: Any) -> list[Launch]:
+    """A program's loads bound it, so it takes the fewest columns that leave it a multiprocessor."""
     num_rows, depth, width = math.prod(result.shape[:-1]), inputs[0].shape[-1], result.shape[-1]
-    tile = _tile(num_rows, depth, width)
-    grid = triton.cdiv(width, tile.columns), triton.cdiv(num_rows, tile.rows), 1
-    arguments = *inputs, result, num_rows, *map(tl.constexpr, (depth, width, is_gated, *tile[:3]))
-    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
-    return [Launch(fused_linear, grid, arguments, options)]
+    num_tiles = triton.cdiv(num_rows, _TILE_ROWS)
+    columns = next((x for x in (16, 32) if num_tiles * triton.cdiv(width, x) <= _MULTIPROCESSORS), 64)
+    step = 64 if depth % 128 or columns == 64 else 128
+    arguments = (
+        *inputs,
+        result,
+        num_rows,
+        *map(tl.constexpr, (depth, width, is_gated, _TILE_ROWS, columns, step)),
+    )
+    options = {"num_warps": 4, "num_stages": 6 if columns * step < 4096 else 4}
+    return [Launch(fused_linear, (triton.cdiv(width, columns), num_tiles, 1), arguments, options)]
 
 
 @triton.jit

@@ -29,7 +29,8 @@ ALIGNMENT = 16
 _MAX_SLOTS_PER_LAUNCH = 65535
 # Up to this many spans most of the card would be idle.
 _FEW_SPANS = 1280
-_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 8, "maxnreg": 48}, {"num_warps": 1, "maxnreg": 168}
+_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 8, "maxnreg": 64}, {"num_warps": 1, "maxnreg": 168}
+_SMALL_RUN = 2
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 
@@ -101,12 +102,11 @@ def other_summarise(launch: Launch) -> Launch:
 
 def _summarise(shared: tuple[Any, ...], num_spans: int, num_slots: int, is_small: bool) -> Launch:
     """A small batch has many warps for each span, with narrow loads, and a large one has a single warp."""
-    batch, *rest = shared
-    options = _SMALL_OPTIONS if is_small else _LARGE_OPTIONS
-    if is_small:
-        batch = jax.tree.map(lambda x: _narrow(x) if isinstance(x, Buffer) else x, batch)
-    arguments, overlap = (batch, *rest, tl.constexpr(is_small)), batch.LAUNCHES_OVERLAP.value
-    return Launch(summarise, (num_spans, num_slots, 1), arguments, options | {"launch_pdl": overlap})
+    options = (_SMALL_OPTIONS if is_small else _LARGE_OPTIONS) | {
+        "launch_pdl": shared[0].LAUNCHES_OVERLAP.value
+    }
+    arguments = *shared, tl.constexpr(is_small), tl.constexpr(_SMALL_RUN if is_small else None)
+    return Launch(summarise, (num_spans, num_slots, 1), arguments, options)
 
 
 def is_constant(argument: Any) -> bool:

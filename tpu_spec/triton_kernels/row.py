@@ -96,15 +96,16 @@ def has_bit(words: tl.tensor, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.
 
 
 @triton.jit
-def places_in_span() -> tl.tensor:  # i32[32, 128]
-    """Add these to a pointer last: they then cost no register."""
-    return tl.arange(0, GROUP_SIZE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+def places_in_span(RUN: tl.constexpr = None) -> tl.tensor:  # i32[32, 128]
+    """Added to a pointer last, they cost no register. A thread loads `RUN` at once, or else 16 bytes."""
+    places = tl.arange(0, GROUP_SIZE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    return places if RUN is None else tl.max_contiguous(places, [1, RUN])
 
 
 @triton.jit
-def read_span(row: Row, start: tl.tensor) -> tl.tensor:  # [32, 128]
+def read_span(row: Row, start: tl.tensor, RUN: tl.constexpr = None) -> tl.tensor:  # [32, 128]
     """Returns the caller's logits from `start` on, in their own dtype."""
-    start, places = start // SPAN * SPAN, places_in_span()  # shows the compiler its alignment
+    start, places = start // SPAN * SPAN, places_in_span(RUN)  # shows the compiler its alignment
     is_token = places < row.vocab_size - start
     # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
     return tl.load(row.logits + start + places, is_token, MINUS_INF, eviction_policy="evict_first")
@@ -112,18 +113,18 @@ def read_span(row: Row, start: tl.tensor) -> tl.tensor:  # [32, 128]
 
 @triton.jit
 def as_drawn(
-    row: Row, given: tl.tensor, start: tl.tensor, ADJUSTED: tl.constexpr, WIDE_LOADS: tl.constexpr
+    row: Row, given: tl.tensor, start: tl.tensor, ADJUSTED: tl.constexpr, RUN: tl.constexpr = None
 ) -> tl.tensor:
     """Takes what `read_span` gave to the row's own logits, f32[32, 128].
 
     A thread loads the word of bits for each run of tokens that it holds, so no tile changes its layout.
     """
-    run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if WIDE_LOADS else 1
+    run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if RUN is None else RUN
     firsts, logits = tl.arange(0, SPAN // run)[:, None] * run, given.to(tl.float32)
     exists, bits = firsts < row.vocab_size - start, 1 << ((firsts + tl.arange(0, run)[None, :]) & 31)
     if ADJUSTED:
         marks = tl.load(row.scratch.marks + start // 32 + (firsts >> 5), exists, 0)
-        patches = row.scratch.patches + start + places_in_span()
+        patches = row.scratch.patches + start + places_in_span(RUN)
         logits = _marked(row, logits, _flags(marks, bits), _flags(marks >> 32, bits), patches)
     elif row.has_grammar:
         is_allowed = _flags(tl.load(row.grammar + start // 32 + (firsts >> 5), exists, 0), bits)
@@ -146,7 +147,7 @@ def _marked(
 
 @triton.jit
 def load_span(row: Row, start: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor:  # f32[32, 128]
-    return as_drawn(row, read_span(row, start), start, ADJUSTED, True)
+    return as_drawn(row, read_span(row, start), start, ADJUSTED)
 
 
 @triton.jit

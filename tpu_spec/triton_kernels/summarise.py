@@ -36,21 +36,24 @@ class Weighing(NamedTuple):
 
 
 @triton.jit
-def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, DRAWS: tl.constexpr) -> None:
+def summarise(
+    batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, DRAWS: tl.constexpr, RUN: tl.constexpr
+) -> None:
     """`DRAWS` is for a small batch: see `span_winners`."""
     wait_for_last_launch(batch)
     let_next_launch_start(batch)
     span, slot = tl.program_id(0), locate(batch, first_request, num_rows, tl.program_id(1))
     if slot.is_active:
-        # The loads come before the first branch, so that they overlap.
-        given, key = read_span(raw_row(batch, slot), span * SPAN), key_of(batch, slot) if DRAWS else None
+        given = read_span(raw_row(batch, slot), span * SPAN, RUN)
+        tl.debug_barrier()  # or the compiler makes those loads wait for the settings
+        key = key_of(batch, slot) if DRAWS else None
         row, rule = drawn_row(batch, slot), rule_of(batch, slot, 0.0)
         weighing, has_logprobs = _weighing(batch, slot, rule), setting(slot, "num_logprobs") >= 0
         if DRAWS and row.is_adjusted:
             adjust_span(batch, slot, row, span)
-            logits = as_drawn(row, given, span * SPAN, True, False)
+            logits = as_drawn(row, given, span * SPAN, True, RUN)
         else:
-            logits = as_drawn(row, given, span * SPAN, False, not DRAWS)
+            logits = as_drawn(row, given, span * SPAN, False, RUN)
         maxima, masses = _of_groups(logits, weighing)
         _store_groups(row, span * LANES + tl.arange(0, LANES), maxima, masses, weighing, None)
         if not DRAWS and row.is_adjusted:
@@ -61,11 +64,16 @@ def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, DRAWS
             note_winner(row, span, logits, best, rule, key)
 
         if not batch.PROCESSED_LOGPROBS and has_logprobs:
-            raw = raw_row(batch, slot)
-            maxima = _summarise_plain(raw, span, Weighing(1.0, not batch.LOGITS_FOR_LOGPROBS))
-            tl.store(raw.summary.maxima + span * LANES + tl.arange(0, LANES), maxima)
+            _summarise_raw(batch, slot, span, RUN)
         if batch.draft_logits is not None and is_ratio_tested(batch, slot):
-            _summarise_plain(draft_row(batch, slot), span, Weighing(rule.scale, True))
+            _summarise_plain(draft_row(batch, slot), span, Weighing(rule.scale, True), RUN)
+
+
+@triton.jit(noinline=True)
+def _summarise_raw(batch: Batch, slot: Slot, span: tl.tensor, RUN: tl.constexpr) -> None:
+    raw = raw_row(batch, slot)
+    maxima = _summarise_plain(raw, span, Weighing(1.0, not batch.LOGITS_FOR_LOGPROBS), RUN)
+    tl.store(raw.summary.maxima + span * LANES + tl.arange(0, LANES), maxima)
 
 
 @triton.jit
@@ -107,9 +115,9 @@ def _weighing(batch: Batch, slot: Slot, rule: Rule) -> Weighing:
 
 
 @triton.jit
-def _summarise_plain(row: Row, span: tl.tensor, weighing: Weighing) -> tl.tensor:
+def _summarise_plain(row: Row, span: tl.tensor, weighing: Weighing, RUN: tl.constexpr) -> tl.tensor:
     """Stores only the span's own figures, and returns the groups' maxima."""
-    maxima, masses = _of_groups(read_span(row, span * SPAN).to(tl.float32), weighing)
+    maxima, masses = _of_groups(read_span(row, span * SPAN, RUN).to(tl.float32), weighing)
     _store_span(row, span, maxima, masses, weighing)
     return maxima
 
