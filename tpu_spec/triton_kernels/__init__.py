@@ -4,6 +4,7 @@
 drafts that come before the row. The launches, which `launch` lists, in order:
 
 1. `summarise`, one program per span, reads every logit once and keeps each noise group's maximum and mass.
+   In a small batch it also finds each span's own winner.
 2. `select`, one program per slot, reads those summaries and then only the groups that matter, and draws.
    It also writes the sampling mask.
 3. `resample`, only with draft logits, runs the ratio test and draws from the residual.

@@ -33,10 +33,10 @@ def integer_type(value: int) -> str:
 
 def compile_launches(launches: list[Launch], target: GPUTarget, device: int | None = None) -> list[Any]:
     """Returns a `CompiledKernel` for each. One that Triton launches is tied to a `device`."""
-    variants = [_variant(launch) for launch in launches]
+    variants = [_variant(launch) for launch in (*launches, *(x.twin for x in launches if x.twin))]
     with ThreadPoolExecutor() as pool:  # most of a compile runs without the interpreter's lock
         kernels = {x: pool.submit(_compile, *x, target, device) for x in dict.fromkeys(variants)}
-    return [kernels[variant].result() for variant in variants]
+    return [kernels[variant].result() for variant in variants][: len(launches)]
 
 
 def _variant(launch: Launch) -> tuple[Any, ...]:

@@ -27,10 +27,10 @@ from tpu_spec.triton_kernels.summarise import summarise
 ALIGNMENT = 16
 # CUDA's limit on a grid's second axis.
 _MAX_SLOTS_PER_LAUNCH = 65535
-# Up to this many spans most of the card would be idle.
+# A batch of up to this many spans is small: one warp for each would leave most of the card idle.
 _FEW_SPANS = 1280
-_SMALL_OPTIONS, _LARGE_OPTIONS = {"num_warps": 8, "maxnreg": 64}, {"num_warps": 1, "maxnreg": 168}
-_SMALL_RUN = 2
+# By whether the batch is small. In a large one no reduction crosses warps, and twelve share a multiprocessor.
+_SPAN_OPTIONS = {True: {"num_warps": 8, "maxnreg": 64}, False: {"num_warps": 1, "maxnreg": 168}}
 _SLOT_OPTIONS = {"num_warps": THREADS.value // 32, "maxnreg": 128}  # two programs share a multiprocessor
 
 
@@ -54,6 +54,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     arguments: tuple[Any, ...]  # nested tuples of `Buffer`s, integers and constants
     options: dict[str, Any]
+    twin: Any = None  # the launch for a batch of the other size, which is compiled with this one
 
 
 def as_buffers(arrays: Any) -> Any:
@@ -76,37 +77,25 @@ def launches(call: Call, written: tuple[Buffer, Any], options: Options, target: 
     num_requests, num_spans = call.positions.shape[0], triton.cdiv(options.vocab_size, noise.SPAN)
     output = results if options.gives_logits else _output(results, options)
     ends_with_select = options.method is None and not options.gives_logits
-    per_slot = _SLOT_OPTIONS | {"launch_pdl": overlap}
-    listed = []
+    overlapping, listed = {"launch_pdl": overlap}, []
+    per_slot = _SLOT_OPTIONS | overlapping
     for first in range(0, num_requests, scratch.shape[0] // slots):
         num_slots = min(scratch.shape[0], (num_requests - first) * slots)
         shared, each_slot = (batch, first, math.prod(call.logits.shape[:-1])), (num_slots, 1, 1)
-        listed.append(_summarise(shared, num_spans, num_slots, is_small=num_slots * num_spans <= _FEW_SPANS))
+        each_span, is_small = (num_spans, num_slots, 1), num_slots * num_spans <= _FEW_SPANS
+        own, twin = (
+            Launch(summarise, each_span, (*shared, tl.constexpr(x)), _SPAN_OPTIONS[x] | overlapping)
+            for x in (is_small, not is_small)
+        )
+        listed.append(own._replace(twin=twin))
         listed.append(Launch(select, each_slot, (*shared, output if ends_with_select else None), per_slot))
         if call.draft_logits is not None:
             listed.append(Launch(resample, each_slot, shared, per_slot))
         if options.method is not None:
             listed.append(Launch(emit, each_slot, (*shared, output), per_slot))
         if options.gives_logits:
-            listed.append(Launch(write_processed, (num_spans, num_slots, 1), (*shared, output), {}))
+            listed.append(Launch(write_processed, each_span, (*shared, output), {}))
     return listed
-
-
-def other_summarise(launch: Launch) -> Launch:
-    """Takes a call's `select`, and returns the first launch of a batch of the other size, to compile it."""
-    (batch, *rest, _), num_slots = launch.arguments, launch.grid[0]
-    return _summarise(
-        (batch, *rest), 1, 1, num_slots * triton.cdiv(batch.vocab_size, noise.SPAN) > _FEW_SPANS
-    )
-
-
-def _summarise(shared: tuple[Any, ...], num_spans: int, num_slots: int, is_small: bool) -> Launch:
-    """A small batch has many warps for each span, with narrow loads, and a large one has a single warp."""
-    options = (_SMALL_OPTIONS if is_small else _LARGE_OPTIONS) | {
-        "launch_pdl": shared[0].LAUNCHES_OVERLAP.value
-    }
-    arguments = *shared, tl.constexpr(is_small), tl.constexpr(_SMALL_RUN if is_small else None)
-    return Launch(summarise, (num_spans, num_slots, 1), arguments, options)
 
 
 def is_constant(argument: Any) -> bool:

@@ -23,7 +23,7 @@ from tpu_spec.triton_kernels.ranking import (
     masses_of,
     ranked_before,
 )
-from tpu_spec.triton_kernels.row import Row, load_span, places_in_span
+from tpu_spec.triton_kernels.row import Row, as_drawn, load_span, places_in_span, read_span
 from tpu_spec.triton_kernels.shortlist import load_entries
 
 LIST_WIDTH = tl.constexpr(1024)
@@ -60,24 +60,35 @@ def _measure_row(row: Row, cut: Cut, rule: Rule) -> tl.tuple:
 
 
 @triton.jit
+def _read_spans(row: Row, start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Use each behind a condition, or the compiler waits for one load before it starts the next."""
+    given: tl.tuple = ()
+    for span in tl.static_range(COUNT):
+        given += (read_span(row, start + span * SPAN),)
+    return given
+
+
+@triton.jit
 def _measure_all(row: Row, cut: Cut, rule: Rule, ADJUSTED: tl.constexpr) -> tl.tuple:
     """Adds span to span as floats, which is one fixed order, and only then turns to fixed point."""
-    spans_per_iteration: tl.constexpr = 1 if ADJUSTED else 4  # so that their loads overlap
+    spans_per_iteration: tl.constexpr = 1 if ADJUSTED else 4
     cut_span = tl.minimum(cut.id, row.vocab_size) // SPAN * SPAN
     end = tl.where(cut.logit >= rule.best, cut_span, row.vocab_size)
     counts, masses = tl.zeros([GROUP_SIZE, LANES], tl.float32), tl.zeros([GROUP_SIZE, LANES], tl.float32)
     start = tl.zeros([], tl.int32)
     while start < end:
+        given = _read_spans(row, start, spans_per_iteration)
         for span in tl.static_range(spans_per_iteration):
-            logits = load_span(row, start + span * SPAN, ADJUSTED)
-            # Ties count in the spans before the cut's own, and there no id need be compared.
-            skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
-            scores = (logits - rule.best) * rule.scale
-            is_before = tl.where(
-                (logits >= cut.logit) & (logits != skipped) & ~(scores < rule.min_score), 1.0, 0.0
-            )
-            counts += is_before
-            masses += is_before * fast_exp(scores)
+            if start + span * SPAN < row.vocab_size:
+                logits = as_drawn(row, given[span], start + span * SPAN, ADJUSTED)
+                # Ties count in the spans before the cut's own, and there no id need be compared.
+                skipped = tl.where(start + span * SPAN < cut_span, MINUS_INF, cut.logit)
+                scores = (logits - rule.best) * rule.scale
+                is_before = tl.where(
+                    (logits >= cut.logit) & (logits != skipped) & ~(scores < rule.min_score), 1.0, 0.0
+                )
+                counts += is_before
+                masses += is_before * fast_exp(scores)
         start += spans_per_iteration * SPAN
     is_tie = (load_span(row, cut_span, ADJUSTED) == cut.logit) & (cut_span + places_in_span() < cut.id)
     num_ties = tl.sum(is_tie.to(tl.int32))
@@ -104,11 +115,13 @@ def _mass_from(row: Row, cut: Cut, rule: Rule, enough: tl.tensor, ADJUSTED: tl.c
     masses = tl.where(is_tie, masses_of(cut.logit, rule), 0.0)
     mass, start = tl.zeros([], tl.float32), tl.zeros([], tl.int32)
     while (start < row.vocab_size) & (mass <= enough):
+        given = _read_spans(row, start, spans_per_iteration)
         for span in tl.static_range(spans_per_iteration):
-            logits = load_span(row, start + span * SPAN, ADJUSTED)
-            skipped = tl.where(start + span * SPAN > cut_span, MINUS_INF, cut.logit)
-            own = tl.exp2((logits - rule.best) * (rule.scale * LOG2_E))
-            masses = tl.where((logits <= cut.logit) & (logits != skipped), masses + own, masses)
+            if start + span * SPAN < row.vocab_size:
+                logits = as_drawn(row, given[span], start + span * SPAN, ADJUSTED)
+                skipped = tl.where(start + span * SPAN > cut_span, MINUS_INF, cut.logit)
+                own = tl.exp2((logits - rule.best) * (rule.scale * LOG2_E))
+                masses = tl.where((logits <= cut.logit) & (logits != skipped), masses + own, masses)
         mass = tl.sum(masses)
         start += spans_per_iteration * SPAN
     return mass

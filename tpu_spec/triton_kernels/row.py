@@ -10,6 +10,9 @@ from tpu_spec.triton_kernels.noise import GROUP_SIZE, LANES, SPAN
 from tpu_spec.triton_kernels.ranking import MINUS_INF, NO_ID, fast_exp, fixed, floating
 from tpu_spec.triton_kernels.scratch import SPAN_WORDS, Scratch, Summary, scratch_at
 
+# Logits that stayed in the L2 cache would push out a large batch's summaries, and the next launch's code.
+LAST_READ, READ_AGAIN = tl.constexpr("evict_first"), tl.constexpr("")
+
 
 class Row(NamedTuple):
     logits: Any  # a pointer to the caller's
@@ -96,30 +99,31 @@ def has_bit(words: tl.tensor, token_ids: tl.tensor, is_wanted: tl.tensor) -> tl.
 
 
 @triton.jit
-def places_in_span(RUN: tl.constexpr = None) -> tl.tensor:  # i32[32, 128]
-    """Added to a pointer last, they cost no register. A thread loads `RUN` at once, or else 16 bytes."""
+def places_in_span(RUN: tl.constexpr = 0) -> tl.tensor:  # i32[32, 128]
+    """Added to a pointer last, they cost no register. A thread loads `RUN` at once, or for 0 all it can."""
     places = tl.arange(0, GROUP_SIZE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-    return places if RUN is None else tl.max_contiguous(places, [1, RUN])
+    return places if RUN == 0 else tl.max_contiguous(places, [1, RUN])
 
 
 @triton.jit
-def read_span(row: Row, start: tl.tensor, RUN: tl.constexpr = None) -> tl.tensor:  # [32, 128]
+def read_span(
+    row: Row, start: tl.tensor, RUN: tl.constexpr = 0, EVICTION: tl.constexpr = LAST_READ
+) -> tl.tensor:  # [32, 128]
     """Returns the caller's logits from `start` on, in their own dtype."""
     start, places = start // SPAN * SPAN, places_in_span(RUN)  # shows the compiler its alignment
     is_token = places < row.vocab_size - start
-    # A large batch would otherwise push the summaries, and the next launch's code, out of the L2 cache.
-    return tl.load(row.logits + start + places, is_token, MINUS_INF, eviction_policy="evict_first")
+    return tl.load(row.logits + start + places, is_token, MINUS_INF, eviction_policy=EVICTION)
 
 
 @triton.jit
 def as_drawn(
-    row: Row, given: tl.tensor, start: tl.tensor, ADJUSTED: tl.constexpr, RUN: tl.constexpr = None
+    row: Row, given: tl.tensor, start: tl.tensor, ADJUSTED: tl.constexpr, RUN: tl.constexpr = 0
 ) -> tl.tensor:
     """Takes what `read_span` gave to the row's own logits, f32[32, 128].
 
     A thread loads the word of bits for each run of tokens that it holds, so no tile changes its layout.
     """
-    run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if RUN is None else RUN
+    run: tl.constexpr = 128 // given.dtype.primitive_bitwidth if RUN == 0 else RUN
     firsts, logits = tl.arange(0, SPAN // run)[:, None] * run, given.to(tl.float32)
     exists, bits = firsts < row.vocab_size - start, 1 << ((firsts + tl.arange(0, run)[None, :]) & 31)
     if ADJUSTED:
@@ -151,9 +155,13 @@ def load_span(row: Row, start: tl.tensor, ADJUSTED: tl.constexpr) -> tl.tensor: 
 
 
 @triton.jit
-def load_adjusted(row: Row, ids: tl.tensor, is_wanted: tl.tensor, lines: tl.tensor = 0) -> tl.tensor:
+def load_adjusted(
+    row: Row, ids: tl.tensor, is_wanted: tl.tensor, lines: tl.tensor = 0, EVICTION: tl.constexpr = READ_AGAIN
+) -> tl.tensor:
     """Loads the tokens that stand `lines` of 128 after these ids."""
-    logits = tl.load(row.logits + ids + lines * LANES, is_wanted, MINUS_INF).to(tl.float32)
+    logits = tl.load(row.logits + ids + lines * LANES, is_wanted, MINUS_INF, eviction_policy=EVICTION).to(
+        tl.float32
+    )
     marks, bits = (
         tl.load(row.scratch.marks + (ids >> 5) + lines * (LANES // 32), is_wanted, 0),
         1 << (ids & 31),

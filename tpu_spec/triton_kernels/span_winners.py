@@ -16,7 +16,7 @@ from tpu_spec.triton_kernels.shortlist import SMALL_K
 _STEP = tl.constexpr(2.0**-14)
 # Added to a score between -32 and 32, it leaves the score's steps in the float's 20 lowest bits.
 _TO_STEPS = tl.constexpr(768.0)
-_LARGEST_SCORE = tl.constexpr(2.0**16)
+_LARGEST_SCORE = tl.constexpr(2.0**16)  # past it float32 is too coarse for the notes to decide much
 _NO_KEY = tl.constexpr(-1 << 31)
 
 
@@ -71,9 +71,10 @@ def noted_winner(row: Row, cut: Cut, rule: Rule, PADDED_SPANS: tl.constexpr) -> 
     top = tl.max(tl.where((first == _NO_KEY) | (bests != bests), INF, tl.maximum(scores, rivals)))
     least = top - (4 * _STEP + tl.abs(top) * 2.0**-20)
     # The high bits count what comes near the top, and the low ones name its span if it is alone.
-    total = tl.sum(
-        tl.where(scores >= least, PADDED_SPANS + spans, 0) + (rivals >= least) * (2 * PADDED_SPANS)
+    terms = tl.where(scores >= least, PADDED_SPANS + spans, 0) + tl.where(
+        rivals >= least, 2 * PADDED_SPANS, 0
     )
+    total = tl.sum(terms)
     span = total % PADDED_SPANS
     is_decided = (total // PADDED_SPANS == 1) & (tl.abs(top) < _LARGEST_SCORE)
     return tl.where(is_decided, span * SPAN + (_keys(row, span, 2) & (SPAN - 1)), NO_ID)

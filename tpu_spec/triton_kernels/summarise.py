@@ -21,7 +21,17 @@ from tpu_spec.triton_kernels.batch import (
 from tpu_spec.triton_kernels.draw import tries_bounds
 from tpu_spec.triton_kernels.noise import GROUP_SIZE, IS_INTERPRETED, LANES, SPAN
 from tpu_spec.triton_kernels.ranking import INF, LOG2_E, MINUS_INF, Rule, fast_exp, fixed, floating
-from tpu_spec.triton_kernels.row import Row, as_drawn, draft_row, drawn_row, load_adjusted, raw_row, read_span
+from tpu_spec.triton_kernels.row import (
+    LAST_READ,
+    READ_AGAIN,
+    Row,
+    as_drawn,
+    draft_row,
+    drawn_row,
+    load_adjusted,
+    raw_row,
+    read_span,
+)
 from tpu_spec.triton_kernels.scratch import SPAN_WORDS
 from tpu_spec.triton_kernels.span_winners import note_winner
 
@@ -36,52 +46,58 @@ class Weighing(NamedTuple):
 
 
 @triton.jit
-def summarise(
-    batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, DRAWS: tl.constexpr, RUN: tl.constexpr
-) -> None:
-    """`DRAWS` is for a small batch: see `span_winners`."""
+def summarise(batch: Batch, first_request: tl.tensor, num_rows: tl.tensor, IS_SMALL: tl.constexpr) -> None:
+    """A small batch adjusts every token, and draws within each span. A large one has no time for either."""
     wait_for_last_launch(batch)
     let_next_launch_start(batch)
     span, slot = tl.program_id(0), locate(batch, first_request, num_rows, tl.program_id(1))
+    run: tl.constexpr = 2 if IS_SMALL else 0
     if slot.is_active:
-        given = read_span(raw_row(batch, slot), span * SPAN, RUN)
-        tl.debug_barrier()  # or the compiler makes those loads wait for the settings
-        key = key_of(batch, slot) if DRAWS else None
+        start, given, key = span * SPAN, None, None
+        if IS_SMALL:
+            given = read_span(raw_row(batch, slot), start, run)
+            tl.debug_barrier()  # or the compiler makes those loads wait for the settings
+            key = key_of(batch, slot)
         row, rule = drawn_row(batch, slot), rule_of(batch, slot, 0.0)
-        weighing, has_logprobs = _weighing(batch, slot, rule), setting(slot, "num_logprobs") >= 0
-        if DRAWS and row.is_adjusted:
-            adjust_span(batch, slot, row, span)
-            logits = as_drawn(row, given, span * SPAN, True, RUN)
-        else:
-            logits = as_drawn(row, given, span * SPAN, False, RUN)
-        maxima, masses = _of_groups(logits, weighing)
-        _store_groups(row, span * LANES + tl.arange(0, LANES), maxima, masses, weighing, None)
-        if not DRAWS and row.is_adjusted:
+        weighing, groups = _weighing(batch, slot, rule), span * LANES + tl.arange(0, LANES)
+        has_raw_logprobs = not batch.PROCESSED_LOGPROBS and setting(slot, "num_logprobs") >= 0
+        if not IS_SMALL and has_raw_logprobs:
+            _summarise_raw(batch, slot, span, run)
+        if not IS_SMALL and row.is_adjusted:
+            maxima, masses = _of_groups(read_span(row, start, run, READ_AGAIN), weighing)
+            _store_groups(row, groups, maxima, masses, weighing, None)
             adjust_span(batch, slot, row, span)
             summarise_marked(batch, slot, row, span)
         else:
-            best = _store_span(row, span, maxima, masses, weighing)
-            note_winner(row, span, logits, best, rule, key)
-
-        if not batch.PROCESSED_LOGPROBS and has_logprobs:
-            _summarise_raw(batch, slot, span, RUN)
+            if IS_SMALL and row.is_adjusted:
+                adjust_span(batch, slot, row, span)
+                logits = as_drawn(row, given, start, True, run)
+            else:
+                logits = as_drawn(row, given if IS_SMALL else read_span(row, start), start, False, run)
+            maxima, masses = _of_groups(logits, weighing)
+            _store_groups(row, groups, maxima, masses, weighing, None)
+            note_winner(row, span, logits, _store_span(row, span, maxima, masses, weighing), rule, key)
+        if IS_SMALL and has_raw_logprobs:  # last, when no logits are held
+            _summarise_raw(batch, slot, span, run)
         if batch.draft_logits is not None and is_ratio_tested(batch, slot):
-            _summarise_plain(draft_row(batch, slot), span, Weighing(rule.scale, True), RUN)
+            draft, scaled = draft_row(batch, slot), Weighing(rule.scale, True)
+            draft_maxima, draft_masses = _of_groups(read_span(draft, start, run), scaled)
+            _store_span(draft, span, draft_maxima, draft_masses, scaled)
 
 
 @triton.jit(noinline=True)
 def _summarise_raw(batch: Batch, slot: Slot, span: tl.tensor, RUN: tl.constexpr) -> None:
-    raw = raw_row(batch, slot)
-    maxima = _summarise_plain(raw, span, Weighing(1.0, not batch.LOGITS_FOR_LOGPROBS), RUN)
+    raw, weighing = raw_row(batch, slot), Weighing(1.0, not batch.LOGITS_FOR_LOGPROBS)
+    maxima, masses = _of_groups(read_span(raw, span * SPAN, RUN, READ_AGAIN), weighing)
     tl.store(raw.summary.maxima + span * LANES + tl.arange(0, LANES), maxima)
+    _store_span(raw, span, maxima, masses, weighing)
 
 
 @triton.jit
 def summarise_marked(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> None:
     """Corrects a span's summary in the groups that have a marked token, which are mostly few."""
     weighing, lanes = _weighing(batch, slot, rule_of(batch, slot, 0.0)), tl.arange(0, LANES)
-    words = span * (SPAN // 32) + lanes
-    marks = tl.load(row.scratch.marks + words)
+    marks = tl.load(row.scratch.marks + span * (SPAN // 32) + lanes)
     marked = tl.reshape((marks | marks >> 32).to(tl.int32), [GROUP_SIZE, LANES // 32])
     is_marked = tl.reshape(tl.reduce_or(marked, 0)[:, None] >> tl.arange(0, 32)[None, :] & 1, [LANES])
     listed, count, start = row.scratch.groups + span * LANES, tl.sum(is_marked), tl.zeros([], tl.int32)
@@ -91,7 +107,7 @@ def summarise_marked(batch: Batch, slot: Slot, row: Row, span: tl.tensor) -> Non
         entries, lines = start + tl.arange(0, 32), tl.arange(0, GROUP_SIZE)[None, :]
         own = tl.load(listed + tl.minimum(entries, count - 1))
         firsts = span * SPAN + own[:, None]
-        logits = load_adjusted(row, firsts, lines * LANES < row.vocab_size - firsts, lines)
+        logits = load_adjusted(row, firsts, lines * LANES < row.vocab_size - firsts, lines, LAST_READ)
         maxima, masses = _of_groups(tl.trans(logits), weighing)
         _store_groups(row, span * LANES + own, maxima, masses, weighing, entries < count)
         start += 32
@@ -115,15 +131,8 @@ def _weighing(batch: Batch, slot: Slot, rule: Rule) -> Weighing:
 
 
 @triton.jit
-def _summarise_plain(row: Row, span: tl.tensor, weighing: Weighing, RUN: tl.constexpr) -> tl.tensor:
-    """Stores only the span's own figures, and returns the groups' maxima."""
-    maxima, masses = _of_groups(read_span(row, span * SPAN, RUN).to(tl.float32), weighing)
-    _store_span(row, span, maxima, masses, weighing)
-    return maxima
-
-
-@triton.jit
-def _of_groups(logits: tl.tensor, weighing: Weighing) -> tl.tuple:  # f32[32, n] -> f32[n], twice
+def _of_groups(logits: tl.tensor, weighing: Weighing) -> tl.tuple:  # [32, n] -> f32[n], twice
+    logits = logits.to(tl.float32)
     maxima = _largest(logits)
     masses = tl.zeros_like(maxima)
     if weighing.is_wanted:

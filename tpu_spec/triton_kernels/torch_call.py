@@ -11,7 +11,7 @@ import triton
 
 from tpu_spec.core.call import Call, Options
 from tpu_spec.triton_kernels import compiler
-from tpu_spec.triton_kernels.launch import Buffer, as_buffers, launches, other_summarise, scratch_shape
+from tpu_spec.triton_kernels.launch import Buffer, as_buffers, launches, scratch_shape
 
 _NO_HOOKS = (None, None, None)
 
@@ -51,9 +51,7 @@ class Launcher:
         )
         if target is not None:
             self._current_stream = triton.runtime.driver.active.get_current_stream
-            # With the other one compiled now, no batch size ever waits for the compiler.
-            listed = [*self._launches, other_summarise(self._launches[1])]
-            kernels = compiler.compile_launches(listed, target, self._device_index)[:-1]
+            kernels = compiler.compile_launches(self._launches, target, self._device_index)
             self._runs = [  # `kernel.run` comes first, as it loads `kernel.function`
                 (functools.partial(kernel.run, *launch.grid), kernel.function, kernel.packed_metadata)
                 for launch, kernel in zip(self._launches, kernels, strict=True)
