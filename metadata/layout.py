@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -106,7 +107,8 @@ class Tables(NamedTuple):
     thinking_tags: jax.Array  # i32[B, 3 * MAX_TAG_LENGTH]: id + 1 of the start, end and forced end tags
 
 
-def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> dict[str, Any]:
+@functools.lru_cache(maxsize=256)
+def table_shapes(num_rows: int, vocab_size: int, capacities: Capacities) -> Mapping[str, Any]:
     """Returns the `jax.ShapeDtypeStruct` of each field of `Tables`."""
     biases = min(capacities.max_logit_bias, vocab_size)
     outputs = min(capacities.max_distinct_output_tokens, vocab_size)

@@ -277,10 +277,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, parameter in PARAMETERS.items():
-            value = getattr(self, name)
-            object.__setattr__(
-                self, name, parameter.default if value is None else parameter.parse(name, value)
-            )
+            if (value := getattr(self, name)) is not parameter.default:
+                parsed = parameter.default if value is None else parameter.parse(name, value)
+                object.__setattr__(self, name, parsed)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} must not exceed max_tokens={self.max_tokens}.")
         if ids := self.logprob_token_ids:

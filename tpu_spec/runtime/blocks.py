@@ -68,6 +68,8 @@ class BlockAllocator:
         """
         have = self._counts[slot]
         num_new = -(-num_tokens // self._block_size) - have - len(prefix)
+        if num_new <= 0 and not prefix:
+            return True
         if num_new + sum(block in self._free for block in prefix) > len(self._free):
             return False
         blocks = list(prefix)
@@ -80,8 +82,7 @@ class BlockAllocator:
             blocks.append(block)
         for block in blocks:
             self._num_holders[block] += 1
-        if blocks:
-            self._tables[slot, have : have + len(blocks)], self._counts[slot] = blocks, have + len(blocks)
+        self._tables[slot, have : have + len(blocks)], self._counts[slot] = blocks, have + len(blocks)
         return True
 
     def share(self, slot: int, keys: Sequence[bytes], first: int = 0) -> None:

@@ -1,6 +1,7 @@
 """An engine's options. All of them are fixed when its programs are compiled."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Sequence
@@ -156,7 +157,12 @@ class EngineConfig:
     @property
     def request_capacities(self) -> Capacities:
         """By default no output can overflow its history."""
-        return self.capacities or Capacities(max_distinct_output_tokens=self.max_model_len)
+        return self.capacities or _default_capacities(self.max_model_len)
+
+
+@functools.cache
+def _default_capacities(max_model_len: int) -> Capacities:
+    return Capacities(max_distinct_output_tokens=max_model_len)
 
 
 def _parse_tags(value: Any) -> tuple[str | tuple[int, ...], ...] | None:

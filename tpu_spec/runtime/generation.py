@@ -175,7 +175,7 @@ class Generation:
             self._finish_reason = "stop"
         elif len(self.token_ids) == self.params.max_tokens:
             self._finish_reason = "length"
-        elif ends_in_repetition(self.token_ids, self.params):
+        elif self.params.repetition_detection and ends_in_repetition(self.token_ids, self.params):
             self._finish_reason = "repetition"
 
     def _stops_at(self, token_id: int, count: int) -> bool:
