@@ -11,4 +11,7 @@ finders: list[Callable[..., Any]] = []
 
 
 def library_of(*values: Any, default: Any) -> Any:
-    return next((library for find in finders if (library := find(*values))), default)
+    for find in finders:  # torch 2.11's `torch.compile` cannot follow a generator that assigns
+        if library := find(*values):
+            return library
+    return default
