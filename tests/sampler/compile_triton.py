@@ -1,6 +1,7 @@
 """Lowers a public call for an H100, which needs no GPU. It must run outside Triton's interpreter."""
 
 import functools
+import re
 import sys
 
 import jax
@@ -10,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from tpu_spec import Capacities, sample, verify
 from tpu_spec.metadata.sampling_metadata import metadata_shape
 from tpu_spec.sampler.backends import choice, probe
-from tpu_spec.triton_kernels import jax_call
+from tpu_spec.triton_kernels import compiler, jax_call
 
 ROWS, DRAFTS = 4, 4
 
@@ -43,7 +44,14 @@ def trace(name, dtype, vocab_size):
     )
 
 
+def has_conditional_reduction(kernel):
+    """ptxas 12.8 to 13.0 can put a warp's reduction under another condition than its branch has."""
+    return re.search(r"@!?P\d +REDUX", kernel.asm["sass"]) is not None
+
+
 if __name__ == "__main__":
+    kernels, compile_kernel = [], compiler._compile
+    compiler._compile = lambda *variant: kernels.append(kernel := compile_kernel(*variant)) or kernel
     # What the device itself would answer.
     jax_call._target = lambda: GPUTarget("cuda", 90, 32)
     choice.kernel_of_device = lambda: "triton"
@@ -55,3 +63,5 @@ if __name__ == "__main__":
     assert "callback" not in program
     assert "stablehlo.while" not in program  # the other platforms' back ends are left out
     assert "torch" not in sys.modules
+    assert kernels
+    assert not any(map(has_conditional_reduction, kernels))

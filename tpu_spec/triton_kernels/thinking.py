@@ -52,8 +52,9 @@ def appended(progress: Progress, tags: tl.tensor, token: tl.tensor) -> Progress:
 @triton.jit
 def next_of_forced_end(progress: Progress, tags: tl.tensor) -> tl.tensor:
     """Returns the token that continues the longest part of the tag that has been written."""
-    places = tl.arange(0, _TAG_LENGTH)
-    num_written = tl.max(((progress.forced_end_matches >> places) & 1) * (places + 1))
+    # The highest bit, by a float's exponent. ptxas 12.8 to 13.0 miscompile a reduction in so short a branch.
+    matches = progress.forced_end_matches.to(tl.uint32)
+    num_written = ((matches & ~(matches >> 1)).to(tl.float32) + 0.5).to(tl.int32, bitcast=True) // 2**23 - 126
     return tl.load(tags + 2 * _TAG_LENGTH + num_written) - 1
 
 
