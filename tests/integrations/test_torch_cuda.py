@@ -27,7 +27,8 @@ pytestmark = pytest.mark.slow
 ON_GPU = torch.cuda.is_available()
 # Wider than a shortlist, and with several tokens in each noise group.
 ROWS, VOCAB = (16, 9008) if ON_GPU else (4, 600)
-SEEDS = range(12 if ON_GPU else 2)
+# Seed 4 would give a nucleus whose edge is 3e-7 from its top-p, a tie that float32 may decide either way.
+SEEDS = [0, 1, 2, 3, *range(5, 13)] if ON_GPU else [0, 1]
 ROOM_FOR_ANY_MASK = Capacities(max_sampling_mask=VOCAB)
 
 
