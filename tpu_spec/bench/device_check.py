@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
+import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -76,13 +79,29 @@ def reference_outputs(trial: Trial) -> list[Any]:
     return [reference.run_on_host(call, options)[0] for call in _at_each_position(trial.call)]
 
 
+def compile_and_expect(listed: Sequence[Trial], runs: Collection[tuple[str, Mesh | None]]) -> list[list[Any]]:
+    """Compiles what these back ends and meshes need, and returns each trial's `reference_outputs`.
+
+    One after another they would take minutes. A compiler's error comes up again in `run_trial`.
+    """
+
+    def compile_one(trial: Trial, implementation: str, mesh: Mesh | None) -> None:
+        _run.lower(_placed_calls(trial, mesh)[0], **_options(trial, implementation, mesh)).compile()
+
+    kinds = {
+        (x.method, x.logprobs_mode, len(x.call.logits), x.call.grammar_bitmask is None): x for x in listed
+    }
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for run, trial in itertools.product(runs, kinds.values()):
+            pool.submit(compile_one, trial, *run)
+        return list(pool.map(reference_outputs, listed))
+
+
 def run_trial(trial: Trial, implementation: str, expected: list[Any], mesh: Mesh | None = None) -> Outcome:
     """Every axis of a `mesh` splits the vocabulary."""
-    options = {"method": trial.method, "logprobs_mode": trial.logprobs_mode, "mesh": mesh}
     try:
-        where = NamedSharding(mesh, PartitionSpec()) if mesh else jax.local_devices()[0]
-        calls = jax.device_put(_at_each_position(trial.call), where)
-        runs = [functools.partial(_run, call, implementation=implementation, **options) for call in calls]
+        options, calls = _options(trial, implementation, mesh), _placed_calls(trial, mesh)
+        runs = [functools.partial(_run, call, **options) for call in calls]
         outputs, are_intact = zip(*jax.device_get([run() for run in runs]), strict=True)
         if not all(are_intact):
             return Outcome(error="It changed the logits that it was given.")
@@ -126,6 +145,16 @@ def _every_parameter(logits: np.ndarray) -> TPUSupportedSamplingMetadata:
             max_tokens=num_outputs + _NUM_DRAFTS,
         )
     return TPUSupportedSamplingMetadata.from_params(**requests)
+
+
+def _options(trial: Trial, implementation: str, mesh: Mesh | None) -> dict[str, Any]:
+    modes = {"method": trial.method, "logprobs_mode": trial.logprobs_mode}
+    return {"implementation": implementation, "mesh": mesh, **modes}
+
+
+def _placed_calls(trial: Trial, mesh: Mesh | None) -> list[Call]:
+    where = NamedSharding(mesh, PartitionSpec()) if mesh else jax.local_devices()[0]
+    return jax.device_put(_at_each_position(trial.call), where)
 
 
 def _at_each_position(call: Call) -> list[Call]:

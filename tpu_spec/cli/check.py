@@ -47,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
         runs[f"{len(devices)} x {names[0]}"] = (names[0], mesh)
 
     print(f"\n{vocab_size} synthetic bfloat16 logits a row. A time includes making them, and dispatch.\n")
-    print("Each new shape waits for the compiler.", file=sys.stderr)
+    print("Compiling, and running the reference.", file=sys.stderr)
     print(
         _row("case", "requests", "back end", "as reference", "microseconds"), _row(*["-" * 13] * 5), sep="\n"
     )
     outcomes: dict[str, list[device_check.Outcome]] = {label: [] for label in runs}
-    for trial in device_check.trials(batch_sizes, vocab_size):
-        expected = device_check.reference_outputs(trial)
+    trials = list(device_check.trials(batch_sizes, vocab_size))
+    for trial, expected in zip(trials, device_check.compile_and_expect(trials, runs.values()), strict=True):
         for label, (name, mesh) in runs.items():
             outcomes[label].append(outcome := device_check.run_trial(trial, name, expected, mesh))
             equal = f"{outcome.num_draws - outcome.num_different}/{outcome.num_draws}"

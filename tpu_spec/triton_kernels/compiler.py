@@ -1,5 +1,6 @@
 """Compiles launches from their shapes, which needs neither torch nor a GPU."""
 
+import collections
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +13,18 @@ from triton.runtime.jit import type_canonicalisation_dict as triton_types
 
 from tpu_spec.triton_kernels.launch import ALIGNMENT, Aligned, Buffer, Launch, is_constant
 
+# Python 3.11's `ast.parse` fails when two threads are in it, and the first hash of a kernel parses it too.
+_parsing = threading.Lock()
+_variant_locks: dict[tuple[Any, ...], threading.Lock] = collections.defaultdict(threading.Lock)
+
 
 class _Source(ASTSource):
-    """Python 3.11's `ast.parse` fails when two threads are in it."""
-
-    _parsing = threading.Lock()
-
     def hash(self) -> str:
-        with self._parsing:
+        with _parsing:
             return super().hash()
 
     def make_ir(self, *arguments: Any) -> Any:
-        with self._parsing:
+        with _parsing:
             return super().make_ir(*arguments)
 
 
@@ -34,9 +35,16 @@ def integer_type(value: int) -> str:
 def compile_launches(launches: list[Launch], target: GPUTarget, device: int | None = None) -> list[Any]:
     """Returns a `CompiledKernel` for each. One that Triton launches is tied to a `device`."""
     variants = [_variant(launch) for launch in (*launches, *(x.twin for x in launches if x.twin))]
+    with _parsing:
+        locks = {variant: _variant_locks[variant] for variant in variants}
+
+    def compile_once(variant: tuple[Any, ...]) -> Any:
+        with locks[variant]:
+            return _compile(*variant, target, device)
+
     with ThreadPoolExecutor() as pool:  # most of a compile runs without the interpreter's lock
-        kernels = {x: pool.submit(_compile, *x, target, device) for x in dict.fromkeys(variants)}
-    return [kernels[variant].result() for variant in variants][: len(launches)]
+        kernels = dict(zip(locks, pool.map(compile_once, locks), strict=True))
+    return [kernels[variant] for variant in variants[: len(launches)]]
 
 
 def _variant(launch: Launch) -> tuple[Any, ...]:
