@@ -28,6 +28,8 @@ _GPU_OPTIONS = {
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
     ),
     "xla_gpu_graph_min_graph_size": 1,
+    # A kernel of ours is captured anew whenever its arrays lie where they have not lately.
+    "xla_cmd_buffer_trace_cache_size": 128,
 }
 
 
