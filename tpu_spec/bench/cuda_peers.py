@@ -94,9 +94,13 @@ def _flashinfer(logits: Any, columns: _Columns) -> list[Path]:
         ]
     if top_k is None:
         return [lambda step: peer.top_p_sampling_from_probs(probabilities(), top_p, **noise(step))]
-    paths: list[Path] = [
-        lambda step: peer.top_k_top_p_sampling_from_logits(scaled(), top_k, top_p, **noise(step))
-    ]
+
+    def from_logits(step: int, top_k_max: int | None = None) -> Any:
+        return peer.top_k_top_p_sampling_from_logits(
+            scaled(), top_k, top_p, top_k_max=top_k_max, **noise(step)
+        )
+
+    paths: list[Path] = [from_logits, functools.partial(from_logits, top_k_max=columns.largest_k)]
     if columns.largest_k <= _CAKE_MAX_K and importlib.util.find_spec("flashinfer.cake_sampling"):
         cake = importlib.import_module("flashinfer.cake_sampling").top_k_top_p_sampling_from_probs
         options = {"top_k_max": columns.largest_k, "philox_offset": 0}
