@@ -213,8 +213,13 @@ class Spy:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("draft", ["head", "drafter"])
-def test_drafts_after_rejections_and_bonus_tokens_equal_drafts_from_scratch(request, target, draft):
+@pytest.mark.parametrize(
+    ("draft", "loops_as_on_a_gpu"), [("head", False), ("head", True), ("drafter", False)]
+)
+def test_drafts_after_rejections_and_bonus_tokens_equal_drafts_from_scratch(
+    request, monkeypatch, target, draft, loops_as_on_a_gpu
+):
+    monkeypatch.setattr("tpu_spec.proposers.drafts._peels_first_draw", lambda: loops_as_on_a_gpu)
     folder, torch = request.getfixturevalue(draft), pytest.importorskip("torch")
     if draft == "head":
         recompute = plain_head("eagle3", *eagle3_head(), target).draft_logits
