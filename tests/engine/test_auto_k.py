@@ -21,7 +21,7 @@ STEP_SECONDS = {
 }
 
 
-def simulate(auto_k, seconds, rate, batch, num_calls):
+def simulate(auto_k, seconds, rate, batch, num_calls, seconds_to_change=0):
     """Returns tokens a second, for drafts that are each right at this rate. Reports come one call late."""
     rng, tokens, spent, unread = np.random.default_rng(0), 0, 0, []
     for _ in range(num_calls):
@@ -31,6 +31,7 @@ def simulate(auto_k, seconds, rate, batch, num_calls):
         tokens += num_sampled.sum() / batch
         spent += choice.num_steps * seconds[WIDTHS.index(choice.k)]
         if unread:
+            spent += seconds_to_change * (choice.k != unread[0][0].k)
             auto_k.observe(*unread.pop())
         unread.append((choice, num_sampled))
     return tokens / spent
@@ -46,6 +47,14 @@ def test_it_stays_within_a_twentieth_of_the_best_fixed_k(device):
     for rate, batch in itertools.product([0, 0.3, 0.6, 0.8, 0.95], [1, 8]):
         speed = simulate(AutoK(WIDTHS, {batch: seconds}), seconds, rate, batch, 600)
         assert speed > 0.95 * best_fixed_speed(seconds, rate), (rate, batch)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("rate", [0.3, 0.45, 0.6, 0.8])
+def test_it_keeps_up_where_a_change_of_k_takes_longer_than_a_step(rate, batch):
+    seconds = [0.84e-3, 0.93e-3, 1.09e-3, 1.36e-3]  # a small model on a GPU
+    speed = simulate(AutoK(WIDTHS, {batch: seconds}), seconds, rate, batch, 2000, seconds_to_change=3e-3)
+    assert speed > 0.96 * best_fixed_speed(seconds, rate)
 
 
 @pytest.mark.parametrize("device", ["bound by memory", "a CPU at batch 1"])

@@ -12,6 +12,9 @@ _HALF_LIFE_STEPS = 48
 # A probe runs the next larger K for a few steps, since a narrow step says nothing of longer drafts.
 _PROBE_STEPS = 3
 _PROBE_SHARE = 0.015  # of the time
+# A change of program costs a GPU's host several milliseconds, which is more than a small model's probe.
+_SECONDS_TO_CHANGE_AND_RETURN = 0.01
+_WORTH_A_CHANGE = 1.03  # a smaller gain is mostly the noise of the counts
 # A probe that goes this well is repeated at once, until this many drafts speak for it.
 _PROMISING_RATE, _ENOUGH_DRAFTS = 0.75, 8
 
@@ -32,6 +35,7 @@ class AutoK:
         self._reached, self._accepted = np.zeros((2, widths[-1]))
         self._reached[0], self._accepted[0] = 2, 1.5  # a guess to start from
         self._last_k = widths[-1]
+        self._best: int | None = None  # an index of `widths`
         self._seconds_to_spend = np.inf  # on probes
         self._probe_steps_left = 0
 
@@ -44,10 +48,13 @@ class AutoK:
 
     def choose(self, bucket: int, max_steps: int) -> Choice:
         seconds = self._seconds[bucket]
-        best = int(np.argmax(self.tokens_per_step() / seconds))
+        speeds = self.tokens_per_step() / seconds
+        if self._best is None or speeds.max() > _WORTH_A_CHANGE * speeds[self._best]:
+            self._best = int(np.argmax(speeds))
+        best = self._best
         if best + 1 == len(seconds):
             self._probe_steps_left = 0
-        elif self._seconds_to_spend > _PROBE_STEPS * (seconds[best + 1] - seconds[best]):
+        elif self._seconds_to_spend > _probe_seconds(seconds[best], seconds[best + 1]):
             self._seconds_to_spend, self._probe_steps_left = 0, _PROBE_STEPS
         if self._probe_steps_left:
             k, num_steps = self._widths[best + 1], min(max_steps, self._probe_steps_left)
@@ -72,3 +79,7 @@ class AutoK:
         at = choice.probed_position
         if at is not None and accepted[at] > _PROMISING_RATE * reached[at]:
             self._seconds_to_spend += np.inf if self._reached[at] < _ENOUGH_DRAFTS else 0
+
+
+def _probe_seconds(step_seconds: float, wider_step_seconds: float) -> float:
+    return _SECONDS_TO_CHANGE_AND_RETURN + _PROBE_STEPS * (wider_step_seconds - step_seconds)
