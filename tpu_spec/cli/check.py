@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -48,20 +49,24 @@ def run(arguments: argparse.Namespace) -> int:
 
     print(f"\n{vocab_size} synthetic bfloat16 logits a row. A time includes making them, and dispatch.\n")
     print("Compiling, and running the reference.", file=sys.stderr)
+    with ThreadPoolExecutor(1) as thread:
+        attention = kernel and thread.submit(
+            device_check.attention_faults, "tpu" if kernel == "pallas" else "gpu"
+        )
+        trials = list(device_check.trials(batch_sizes, vocab_size))
+        references = device_check.compile_and_expect(trials, runs.values())
     print(
         _row("case", "requests", "back end", "as reference", "microseconds"), _row(*["-" * 13] * 5), sep="\n"
     )
     outcomes: dict[str, list[device_check.Outcome]] = {label: [] for label in runs}
-    trials = list(device_check.trials(batch_sizes, vocab_size))
-    for trial, expected in zip(trials, device_check.compile_and_expect(trials, runs.values()), strict=True):
+    for trial, expected in zip(trials, references, strict=True):
         for label, (name, mesh) in runs.items():
             outcomes[label].append(outcome := device_check.run_trial(trial, name, expected, mesh))
             equal = f"{outcome.num_draws - outcome.num_different}/{outcome.num_draws}"
             cells = ("error", "") if outcome.error else (equal, f"{outcome.microseconds:,.0f}")
             print(_row(trial.name, str(len(trial.call.logits)), label, *cells), flush=True)
-    if kernel:
-        for name, fault in device_check.attention_faults("tpu" if kernel == "pallas" else "gpu").items():
-            outcomes[name] = [device_check.Outcome(error=fault)]
+    if attention:
+        outcomes |= {name: [device_check.Outcome(error=fault)] for name, fault in attention.result().items()}
 
     print()
     for label, results in outcomes.items():
