@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tpu_spec.core.results import Logprobs, VerifyOutput
+from tpu_spec.core.results import VerifyOutput
 from tpu_spec.metadata.layout import Tables
 from tpu_spec.metadata.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_spec.models.interface import ExtraInput, Model, PagedBatch
 from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer
 from tpu_spec.runtime.config import EngineConfig
 from tpu_spec.runtime.prompt_logprobs import score_tokens
+from tpu_spec.runtime.report import Report
 from tpu_spec.serving.step import Step, TargetPass
 from tpu_spec.serving.table import Table, put_rows, where_rows
-
-_MASK_PIECE_ENDS = (16, 64, 256, 1024)
 
 
 class Weights(NamedTuple):
@@ -45,37 +44,6 @@ class State(NamedTuple):
         """Returns the caches of `rows`, with its rows in their slots."""
         withheld = put_rows(self.num_withheld, slot_ids, rows.num_withheld)
         return rows._replace(table=self.table.put(slot_ids, rows.table), num_withheld=withheld)
-
-
-class Report(NamedTuple):
-    """What the host reads after a call."""
-
-    steps: VerifyOutput  # each field with a leading axis of steps; those that did not run emit nothing
-    next_drafts: jax.Array  # i32[B, K]
-    num_fallbacks: jax.Array  # i32[]: the rows that took the sampler's slow path
-    prompt_logprobs: Logprobs | None = None  # [B, Q], of the token after each one of a prefill's chunk
-    # The columns of the steps' `sampling_mask`. A mask is mostly padding, which the host need not copy.
-    mask_pieces: tuple[jax.Array, ...] = ()
-
-    def with_mask_in_pieces(self) -> Self:
-        if (mask := self.steps.sampling_mask) is None:
-            return self
-        pieces = jnp.split(mask, [end for end in _MASK_PIECE_ENDS if end < mask.shape[-1]], axis=-1)
-        return self._replace(
-            steps=dataclasses.replace(self.steps, sampling_mask=None), mask_pieces=(*pieces,)
-        )
-
-    def on_host(self) -> Self:
-        """Copies the report, and of the masks only as many pieces as the largest kept set needs."""
-        if not self.mask_pieces:
-            return jax.device_get(self)
-        report = jax.device_get(self._replace(mask_pieces=self.mask_pieces[:1]))
-        pieces = [*report.mask_pieces]
-        for piece in self.mask_pieces[1:]:
-            if (pieces[-1][..., -1] >= 0).any():
-                pieces.append(jax.device_get(piece))
-        steps = dataclasses.replace(report.steps, sampling_mask=np.concatenate(pieces, axis=-1))
-        return report._replace(steps=steps, mask_pieces=())
 
 
 # The number of steps done, the state, the steps' results, and their fallback rows.
@@ -123,7 +91,7 @@ class FusedStep:
             mesh=self.target.mesh,
         )
 
-    def admit(self, state: State, records: jax.Array, tables: Tables) -> State:
+    def admit(self, table: Table, records: jax.Array, tables: Tables) -> Table:
         """Puts requests into their slots. Each one's prefill then makes it decode.
 
         A record holds the slot, the length, the scope, the padded tokens and the settings.
@@ -134,7 +102,7 @@ class FusedStep:
             settings, tables, self.target.vocab_size, self.config.request_capacities
         )
         joining = Table.joining(meta, token_ids, length[:, 0], scope)
-        return state._replace(table=state.table.put(slot_ids[:, 0], joining))
+        return table.put(slot_ids[:, 0], joining)
 
     def decode(
         self,

@@ -19,7 +19,8 @@ from tpu_spec.models import parallel
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.proposers.drafts import Drafts
 from tpu_spec.proposers.interface import SCOPE_WORDS, Proposer
-from tpu_spec.runtime.fused_step import FusedStep, Report, State, Weights
+from tpu_spec.runtime.fused_step import FusedStep, State, Weights
+from tpu_spec.runtime.report import Report
 from tpu_spec.serving.table import Table
 
 # The whole call becomes one CUDA graph. Otherwise the host reads the condition of every loop and branch.
@@ -31,6 +32,12 @@ _GPU_OPTIONS = {
     # A kernel of ours is captured anew whenever its arrays lie where they have not lately.
     "xla_cmd_buffer_trace_cache_size": 128,
 }
+# Kernels that do not depend on each other run side by side, which hides most of a step's bookkeeping. They
+# then cannot share memory, which a prefill needs much of.
+_OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+# When a program's scratch memory lies elsewhere than in its last call, the host rewrites every node of its
+# graph. So the allocator gets gaps, which inputs and reports fill without moving anything.
+_GPU_GAP_BYTES = (64 << 10,) * 24 + (1 << 20,) * 4
 
 
 class Program(NamedTuple):
@@ -38,6 +45,7 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]  # pytrees of `jax.ShapeDtypeStruct`
     mesh: Mesh | None = None
     results: Any = None  # with a mesh: a pytree prefix of the results, for their shardings
+    overlaps_kernels: bool = False
 
     @usual_numerics()
     def lower(self, sharding: Sharding | None = None) -> jax.stages.Lowered:
@@ -50,12 +58,12 @@ class Program(NamedTuple):
             options["out_shardings"] = sharding
         device: Any = next(iter(sharding.device_set if sharding else jax.devices()))
         if device.platform == "gpu":
-            options["compiler_options"] = _GPU_OPTIONS
+            options["compiler_options"] = _GPU_OPTIONS | (_OVERLAPPING if self.overlaps_kernels else {})
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=mesh_sharding(x) or sharding),
             self.arguments,
         )
-        donated = [index for index, argument in enumerate(arguments) if isinstance(argument, State)]
+        donated = [index for index, x in enumerate(arguments) if isinstance(x, State | Table)]
         with _on(self.mesh):
             return jax.jit(self.function, donate_argnums=donated, **options).lower(*arguments)
 
@@ -142,13 +150,16 @@ class Programs:
     def __getitem__(self, name: str) -> Program:
         step, state, replicated = self.step, self.state, _integers()
         if name == "start":
+            gaps = _GPU_GAP_BYTES if jax.default_backend() == "gpu" else ()
+            shapes = state, [[jax.ShapeDtypeStruct((size,), jnp.uint8)] * 2 for size in gaps]
             return self._program(
-                name, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state), (), state
+                name, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), (), shapes
             )
         if name == "admit":
             meta = self._metadata(count := self._config.num_admitted_at_once)
             width = 2 + SCOPE_WORDS + self._config.max_model_len + packed_of(meta).shape[1]
-            return self._program(name, step.admit, (state, _integers(count, width), tables_of(meta)), state)
+            arguments: tuple[Any, ...] = state.table, _integers(count, width), tables_of(meta)
+            return self._program(name, step.admit, arguments, state.table)
         run: Callable[..., tuple[State, Report]]
         inputs: tuple[Any, ...]
         if name in self._prefills:
@@ -162,10 +173,11 @@ class Programs:
         def on_slots(weights: list[Any], state: State, columns: jax.Array, *rest: Any) -> Any:
             """The slots stand before the first input's columns, so that one copy brings both."""
             rows, report = run(self.unflatten(weights), state.take(columns[:, 0]), columns[:, 1:], *rest)
-            return state.put(columns[:, 0], rows), report.with_mask_in_pieces()
+            return state.put(columns[:, 0], rows), report.packed()
 
         arguments = self.weights, state, _integers(size, 1 + inputs[0].shape[1]), *inputs[1:]
-        return self._program(name, on_slots, arguments, (state, replicated))
+        program = self._program(name, on_slots, arguments, (state, replicated))
+        return program._replace(overlaps_kernels=name in self._decodes and program.mesh is None)
 
     def _program(
         self, name: str, run: Callable[..., Any], arguments: tuple[Any, ...], results: Any

@@ -13,8 +13,9 @@ from tpu_spec.metadata.packing import HostBatch
 from tpu_spec.models.interface import ExtraInput
 from tpu_spec.models.parallel import put_copies
 from tpu_spec.proposers.interface import SCOPE_WORDS
-from tpu_spec.runtime.fused_step import FusedStep, Report, State
+from tpu_spec.runtime.fused_step import FusedStep, State
 from tpu_spec.runtime.programs import Programs, mesh_sharding
+from tpu_spec.runtime.report import PackedReport
 
 
 class PrefillRow(NamedTuple):
@@ -35,6 +36,7 @@ class Runner:
         self.weights: list[Any] = [on_device[id(x)] for x in arrays]  # in the order of `Programs.weights`
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._state: State | None = None
+        self._spacers: list[jax.Array] = []  # they keep the allocator's gaps apart
         self._joining: dict[int, tuple[np.ndarray, HostBatch]] = {}  # by slot; see `FusedStep.admit`
         self._latest_inputs: dict[Any, tuple[np.ndarray, jax.Array]] = {}
 
@@ -57,7 +59,8 @@ class Runner:
             records, batches = zip(*joining[start : start + size], strict=True)
             tables = Tables._make(self._table(name, batches, size) for name in Tables._fields)
             padded = self._put(_pad_rows(np.stack(records), size, self._config.max_num_seqs))
-            self._state = self._executable("admit")(self._take_state(), padded, tables)
+            state = self._take_state()
+            self._state = state._replace(table=self._executable("admit")(state.table, padded, tables))
 
     def _table(self, name: str, batches: Sequence[HostBatch], size: int) -> jax.Array:
         one = batches[0].shapes[name]
@@ -81,7 +84,7 @@ class Runner:
 
     def clear(self) -> None:
         """Drops the state, with the KV caches and whatever else a proposer has kept."""
-        self._state, self._joining = None, {}
+        self._state, self._spacers, self._joining = None, [], {}
 
     def prefill(
         self,
@@ -89,7 +92,7 @@ class Runner:
         size: int,  # a key of `prefill_widths`
         block_tables: np.ndarray,  # i32[len(rows), P]
         grammar_bitmask: np.ndarray | None,
-    ) -> Report:
+    ) -> PackedReport:
         """Runs one chunk of each row."""
         padding = PrefillRow(self._config.max_num_seqs, range(0), -1, -1, {})
         rows = [*rows, *[padding] * (size - len(rows))]
@@ -108,7 +111,7 @@ class Runner:
         k: int,
         num_steps: int,
         grammar_bitmask: np.ndarray | None,
-    ) -> Report:
+    ) -> PackedReport:
         """Row i of the inputs and of the report belongs to `slots[i]`."""
         size = self._config.bucket_for(len(slots))
         return self._call(
@@ -138,7 +141,7 @@ class Runner:
                 self.compile(name)
         return self._executables[name]
 
-    def _call(self, name: str, *inputs: Any) -> Report:
+    def _call(self, name: str, *inputs: Any) -> PackedReport:
         self._admit_joining()
         self._state, report = self._executable(name)(self.weights, self._take_state(), *inputs)
         return report
@@ -146,7 +149,10 @@ class Runner:
     def _take_state(self) -> State:
         """A call consumes the state, so one that is interrupted must leave none behind to be used again."""
         state, self._state = self._state, None
-        return self._executable("start")() if state is None else state
+        if state is None:
+            state, pairs = self._executable("start")()
+            self._spacers = [spacer for _, spacer in pairs]
+        return state
 
     def _bitmask(self, bitmask: np.ndarray | None, num_reqs: int, num_positions: int) -> jax.Array:
         if bitmask is None:

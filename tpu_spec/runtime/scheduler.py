@@ -18,9 +18,9 @@ import numpy as np
 from tpu_spec.metadata.draw_params import Status
 from tpu_spec.runtime.auto_k import AutoK, Choice
 from tpu_spec.runtime.blocks import BlockAllocator
-from tpu_spec.runtime.fused_step import Report
 from tpu_spec.runtime.generation import Generation, Progress
 from tpu_spec.runtime.outputs import StreamUpdate
+from tpu_spec.runtime.report import PackedReport, Report
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import PrefillRow, Runner
 from tpu_spec.runtime.stats import EngineStats
@@ -62,8 +62,8 @@ class _Row(NamedTuple):
 
 class _Call(NamedTuple):
     rows: list[_Row]
-    report: Report
-    choice: Choice | None = None
+    report: PackedReport
+    choice: Choice | None
 
 
 class Scheduler:
@@ -293,7 +293,7 @@ class Scheduler:
         tables = self._blocks.tables([running.slot for running in batch])
         report = self._runner.prefill(inputs, num_rows, tables, self._grammar_bitmask(rows, 0))
         if any(row.running.is_prefilled or row.scored for row in rows):
-            self._expect(_Call(rows, report))
+            self._expect(rows, report)
 
     def _decode(self) -> None:
         if not (batch := self._decoding()):
@@ -306,7 +306,7 @@ class Scheduler:
         rows, slots = [_Row(running, num_steps * (k + 1)) for running in batch], [x.slot for x in batch]
         bitmask = self._grammar_bitmask(rows, k)
         report = self._runner.decode(slots, self._blocks.tables(slots), k, num_steps, bitmask)
-        self._expect(_Call(rows, report, choice or Choice(k, num_steps, k)))
+        self._expect(rows, report, choice or Choice(k, num_steps, k))
 
     def _grammar_bitmask(self, rows: list[_Row], k: int) -> np.ndarray | None:
         guided = [i for i, row in enumerate(rows) if row.max_tokens and row.running.generation.grammar]
@@ -318,18 +318,20 @@ class Scheduler:
             running.generation.fill_bitmasks(running.next_drafts[:k], bitmask[index])
         return bitmask
 
-    def _expect(self, call: _Call) -> None:
-        self._unread.append(call)
-        for row in call.rows:
+    def _expect(self, rows: list[_Row], report: PackedReport, choice: Choice | None = None) -> None:
+        generations = [row.running.generation for row in rows]
+        report = report.send(
+            next_drafts=any(generation.grammar for generation in generations),
+            logprobs=any(generation.params.logprobs is not None for generation in generations),
+            prompt_logprobs=any(row.scored for row in rows),
+        )
+        self._unread.append(_Call(rows, report, choice))
+        for row in rows:
             row.running.max_unread += row.max_tokens
 
     def _read(self, num_calls: int) -> None:
         for _ in range(num_calls):
             rows, on_device, choice = self._unread.popleft()
-            if not any(row.scored for row in rows):
-                on_device = on_device._replace(prompt_logprobs=None)
-            if all(row.running.generation.params.logprobs is None for row in rows):
-                on_device = on_device._replace(steps=dataclasses.replace(on_device.steps, logprobs=None))  # type: ignore[arg-type]
             report = on_device.on_host()
             self._stats.num_fallback_rows += int(report.num_fallbacks)
             if choice:

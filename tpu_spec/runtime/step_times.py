@@ -2,7 +2,6 @@
 
 import time
 
-import jax
 import numpy as np
 
 from tpu_spec.metadata.packing import HostBatch
@@ -12,7 +11,8 @@ from tpu_spec.runtime.runner import Runner
 
 _CONTEXT_TOKENS = 256
 _NUM_ROUNDS = 4
-_SECONDS_PER_CALL = 0.04
+# Several calls in a row, where steps are short: in serving, a launch hides behind the call before it.
+_SECONDS_PER_TRY, _MOST_CALLS = 0.06, 8
 
 
 def measure_step_seconds(runner: Runner) -> dict[int, list[float]]:
@@ -22,18 +22,18 @@ def measure_step_seconds(runner: Runner) -> dict[int, list[float]]:
     for bucket in config.batch_buckets:
         best, num_steps = np.full(len(widths), np.inf), 1
         for _ in range(_NUM_ROUNDS):
-            times = np.array([_time_call(runner, bucket, k, num_steps) for k in widths], np.float32)
+            times = np.array([_time_steps(runner, bucket, k, num_steps) for k in widths], np.float32)
             if mesh is not None and mesh.is_multi_process:
                 times = from_first_host(times)
             best = np.minimum(best, times)
-            num_steps = int(np.clip(_SECONDS_PER_CALL / best[0], 1, config.num_steps))
+            num_steps = int(np.clip(_SECONDS_PER_TRY / best[0], 1, _MOST_CALLS * config.num_steps))
         # Disturbances only add time, and a narrower step is never truly slower.
         seconds[bucket] = np.minimum.accumulate(best[::-1])[::-1].tolist()
     runner.clear()
     return seconds
 
 
-def _time_call(runner: Runner, num_reqs: int, k: int, num_steps: int) -> float:
+def _time_steps(runner: Runner, num_reqs: int, k: int, num_steps: int) -> float:
     config, vocab_size = runner.step.config, runner.step.target.vocab_size
     length = min(_CONTEXT_TOKENS, config.max_model_len // 2)
     batch = HostBatch(1, vocab_size, config.request_capacities)
@@ -42,7 +42,12 @@ def _time_call(runner: Runner, num_reqs: int, k: int, num_steps: int) -> float:
     prompts = np.random.default_rng(0).integers(0, vocab_size, (num_reqs, length), np.int32)
     tables = np.arange(num_reqs * config.blocks_per_sequence, dtype=np.int32) % config.pool_size
     runner.start_without_prefill(prompts, batch)
-    started = time.perf_counter()
-    report = runner.decode(range(num_reqs), tables.reshape(num_reqs, -1), k, num_steps, None)
-    num_sampled = jax.device_get(report.steps.num_sampled)
-    return (time.perf_counter() - started) / max(int(num_sampled.any(axis=1).sum()), 1)
+    started, slots, most = time.perf_counter(), range(num_reqs), config.num_steps
+    reports = [
+        runner.decode(slots, tables.reshape(num_reqs, -1), k, min(num_steps - done, most), None).send(
+            next_drafts=False, logprobs=False
+        )
+        for done in range(0, num_steps, most)
+    ]
+    num_run = sum(int(report.on_host().steps.num_sampled.any(axis=1).sum()) for report in reports)
+    return (time.perf_counter() - started) / max(num_run, 1)

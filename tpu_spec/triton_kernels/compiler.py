@@ -13,6 +13,10 @@ from triton.runtime.jit import type_canonicalisation_dict as triton_types
 
 from tpu_spec.triton_kernels.launch import ALIGNMENT, Aligned, Buffer, Launch, is_constant
 
+_OPTIONS = {
+    "enable_fp_fusion": True,  # Triton 3.10 turns it off by default, which would change how near ties round
+    "ptx_options": "-suppress-debug-info",  # three quarters of a binary, which `jax_call` pays for
+}
 # Python 3.11's `ast.parse` fails when two threads are in it, and the first hash of a kernel parses it too.
 _parsing = threading.Lock()
 _variant_locks: dict[tuple[Any, ...], threading.Lock] = collections.defaultdict(threading.Lock)
@@ -72,5 +76,4 @@ def _compile(
     signature = dict(zip(kernel.arg_names, types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}
     source = _Source(kernel, signature, dict(constants), attributes)
-    # Triton 3.10 stops fusing multiplies and adds by default, which would change how near ties round.
-    return triton.compile(source, target, dict(options, enable_fp_fusion=True))
+    return triton.compile(source, target, dict(options) | _OPTIONS)

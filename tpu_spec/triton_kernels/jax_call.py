@@ -1,12 +1,14 @@
 """Runs the kernels inside a JAX program. On a GPU each launch is a custom call, and no Python runs."""
 
 import functools
+import hashlib
 import importlib.util
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jaxlib.version
 import numpy as np
 import triton
 from jaxlib import gpu_triton
@@ -19,6 +21,7 @@ from tpu_spec.triton_kernels.launch import Buffer, Launch, as_buffers, launches,
 Results = TypeVar("Results")
 
 _CUSTOM_CALL = "triton_kernel_call_ffi"
+_TAKES_MACHINE_CODE = jaxlib.version.__version_info__ >= (0, 11, 2)
 
 
 def why_unavailable() -> str | None:
@@ -73,26 +76,24 @@ def _add_custom_call(launch: Launch, descriptor: bytes, arrays: list[Any], first
 def _descriptor(launch: Launch, kernel: Any, target: GPUTarget) -> bytes:
     """Returns a `TritonAnyKernelCall` of jaxlib/gpu/triton.proto, by its field numbers.
 
-    jaxlib's own builder takes PTX alone, which every process would spend seconds assembling again.
+    jaxlib's own builder takes PTX alone, which every process would spend seconds assembling again. And each
+    call of a program copies and hashes all its descriptors, so their size is the host's time.
     """
     name, shared_bytes = kernel.name.encode(), kernel.metadata.shared
-    image = _message((1, kernel.asm["cubin"]), (2, name), (3, shared_bytes))
-    code = _message(
-        (1, name),
-        (2, kernel.metadata.num_warps),
-        (3, shared_bytes),
-        (4, kernel.asm["ptx"].encode()),
-        (6, target.arch),
-        (10, kernel.metadata.num_ctas),
-        (11, image),
-    )
+    source: list[tuple[int, int | bytes]] = [(4, kernel.asm["ptx"].encode())]
+    if _TAKES_MACHINE_CODE:  # the PTX then only tells one kernel from another
+        cubin = kernel.asm["cubin"]
+        image = _message((1, cubin), (2, name), (3, shared_bytes))
+        source = [(4, hashlib.sha256(cubin).hexdigest().encode()), (11, image)]
+    sizes = (2, kernel.metadata.num_warps), (3, shared_bytes), (10, kernel.metadata.num_ctas)
+    code = _message((1, name), (6, target.arch), *sizes, *source)
     kinds = {"i32": 3, "i64": 5}
     values = [
         _message((1, b"") if isinstance(value, Buffer) else (kinds[compiler.integer_type(value)], value))
         for value in parameters(launch)
     ]
     kernel_call = _message((1, code), *enumerate(launch.grid, start=2), *((5, value) for value in values))
-    return zlib.compress(_message((1, kernel_call), (4, name)), level=1)
+    return zlib.compress(_message((1, kernel_call), (4, name)))
 
 
 def _message(*fields: tuple[int, int | bytes]) -> bytes:
