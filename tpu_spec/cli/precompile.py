@@ -97,5 +97,5 @@ def _check_deployment(arguments: argparse.Namespace, options: Mapping[str, Any])
     if arguments.model is None:
         return deployment.check(_sampler_programs(arguments.vocab_size, options, "tpu"))
     target, proposer, *_ = _load(arguments.model, options, mesh=mesh, shapes_for="tpu")
-    step = FusedStep(target, proposer, config.for_context(target.context_length, "tpu"))
+    step = FusedStep(target, proposer, config.for_model(target, "tpu"))
     return deployment.check_engine(Programs(step))

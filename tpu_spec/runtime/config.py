@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from tpu_spec.core.call import METHODS
 from tpu_spec.metadata.buckets import padding_buckets
 from tpu_spec.metadata.layout import MAX_VOCAB_SIZE, Capacities
 from tpu_spec.metadata.params import parse_integer, parse_list, parse_token_ids
+from tpu_spec.models.interface import Model
 from tpu_spec.models.tpu_attention import block_tables_fit
 from tpu_spec.sampler import arguments
 from tpu_spec.sampler.backends import choice
@@ -30,6 +33,7 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 _AUTO_WIDTHS = (0, 1, 3, 7, 15)
 _DEFAULT_K, _AUTO_MAX_K = 4, 7
 _MAX_ADMITTED_TOKENS = 1 << 15
+_PREFILL_TOKENS_PER_SEQ, _SMALL_MODEL_WEIGHTS = 64, 500_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,14 +80,15 @@ class EngineConfig:
             raise ValueError(f"cache_dir must be a folder's path, not {self.cache_dir!r}.")
         choice.check_implementation(self.implementation)
 
-    def for_context(self, context_length: int, platform: str | None = None) -> Self:
-        """Returns the options as they apply to a model with this context."""
+    def for_model(self, model: Model, platform: str | None = None) -> Self:
+        """Returns the options as they apply to this model. Its parameters may be shapes."""
+        context_length = model.context_length
         config = dataclasses.replace(self, max_model_len=min(self.max_model_len, context_length))
         if config != self:
             warnings.warn(
                 f"max_model_len={self.max_model_len} is cut to the context, {context_length}.", stacklevel=3
             )
-        config = config.for_platform(platform)
+        config = config.for_platform(platform, sum(map(np.size, jax.tree.leaves(model.params))))
         if config.pool_size < config.blocks_per_sequence:
             raise ValueError(
                 f"num_blocks={self.num_blocks} is too few for max_model_len={config.max_model_len}."
@@ -91,15 +96,17 @@ class EngineConfig:
             )
         return config
 
-    def for_platform(self, platform: str | None = None) -> Self:
+    def for_platform(self, platform: str | None = None, num_weights: float = math.inf) -> Self:
         """Fills in the defaults that depend on the kind of device, by default JAX's."""
         platform = platform or jax.default_backend()
-        # A CPU pays for every row of padding. An accelerator takes hundreds in the time of one.
-        chunk_size = self.prefill_chunk_size or (64 if platform == "cpu" else 512)
+        # A CPU pays for every row of padding. An accelerator takes hundreds in the time of one, and a GPU
+        # runs a small model on a thousand in less time than its host takes to launch the pass.
+        is_bound_by_launches = platform == "gpu" and num_weights <= _SMALL_MODEL_WEIGHTS
+        num_seqs = 1 if platform == "cpu" else 16 if is_bound_by_launches else 8
         return dataclasses.replace(
             self,
-            prefill_chunk_size=chunk_size,
-            max_prefill_seqs=self.max_prefill_seqs or (1 if platform == "cpu" else 8),
+            prefill_chunk_size=self.prefill_chunk_size or num_seqs * _PREFILL_TOKENS_PER_SEQ,
+            max_prefill_seqs=self.max_prefill_seqs or num_seqs,
             block_size=self._block_size_on(platform),
         )
 

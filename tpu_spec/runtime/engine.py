@@ -62,7 +62,7 @@ class Engine:
         **options: Any,
     ) -> None:
         given_params, model = model.params, with_auto_axes(model)
-        config = EngineConfig(**options).for_context(model.context_length)
+        config = EngineConfig(**options).for_model(model)
         draft_widths = FusedStep(model, proposer, config).draft_widths
         widths = [*config.prefill_widths.values(), *(k + 1 for k in draft_widths)]
         with compile_cache.using(config.cache_dir), usual_numerics():
