@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--prompts", type=Path, help='with --model: JSON Lines, each with a "prompt"')
     add("--narrow", action="store_true", help="shrink the random model, to try this script")
     add("--batch-size", nargs="+", type=int, default=[1, 8])
-    add("-k", nargs="+", type=int, default=[0, 1, 3, 7])
+    add("-k", nargs="+", type=int, default=[0, 1, 2, 4, 7])
     add("--rounds", type=int, default=4, help="batches that each contender runs, in turns")
     add("--max-tokens", type=int, default=128)
     add("--temperature", type=float, default=0)

@@ -13,11 +13,11 @@ from tpu_spec.runtime import scheduler
 from tpu_spec.runtime.auto_k import AutoK, Choice
 from tpu_spec.runtime.config import EngineConfig
 
-WIDTHS = (0, 1, 3, 7)
+WIDTHS = (0, 1, 2, 4, 7)
 STEP_SECONDS = {
-    "bound by memory": [1, 1.1, 1.25, 1.55],
-    "bound by arithmetic": [1, 1.9, 3.7, 7.3],
-    "a CPU at batch 1": [1, 2.3, 3, 4.2],
+    "bound by memory": [1, 1.1, 1.175, 1.325, 1.55],
+    "bound by arithmetic": [1, 1.9, 2.8, 4.6, 7.3],
+    "a CPU at batch 1": [1, 2.3, 2.65, 3.3, 4.2],
 }
 
 
@@ -52,7 +52,7 @@ def test_it_stays_within_a_twentieth_of_the_best_fixed_k(device):
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("rate", [0.3, 0.45, 0.6, 0.8])
 def test_it_keeps_up_where_a_change_of_k_takes_longer_than_a_step(rate, batch):
-    seconds = [0.84e-3, 0.93e-3, 1.09e-3, 1.36e-3]  # a small model on a GPU
+    seconds = [0.84e-3, 0.93e-3, 1.01e-3, 1.16e-3, 1.36e-3]  # a small model on a GPU
     speed = simulate(AutoK(WIDTHS, {batch: seconds}), seconds, rate, batch, 2000, seconds_to_change=3e-3)
     assert speed > 0.96 * best_fixed_speed(seconds, rate)
 
@@ -100,7 +100,7 @@ def test_every_change_of_k_keeps_the_text_and_the_drafters_cache(engine, target,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seconds", "k"), [([1, 1.1, 1.2, 1.3], 7), ([1, 5, 9, 20], 0)])
+@pytest.mark.parametrize(("seconds", "k"), [([1, 1.1, 1.15, 1.225, 1.3], 7), ([1, 5, 7, 12, 20], 0)])
 def test_the_measured_times_decide(engine, monkeypatch, seconds, k):
     monkeypatch.setattr(scheduler, "measure_step_seconds", lambda _: {2: seconds})
     engine = twin_of(engine)

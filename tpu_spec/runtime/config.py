@@ -29,8 +29,8 @@ _LOWEST = {
 }
 _BY_PLATFORM: Any = None  # until `for_platform` fills it in
 _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
-# Each is a program to compile for every batch bucket. With the sampled token they make powers of two.
-_AUTO_WIDTHS = (0, 1, 3, 7, 15)
+# Each is a program to compile for every batch bucket. The best K is mostly from 1 to 4.
+_AUTO_WIDTHS = (0, 1, 2, 4, 7, 15)
 _DEFAULT_K, _AUTO_MAX_K = 4, 7
 _MAX_ADMITTED_TOKENS = 1 << 15
 _PREFILL_TOKENS_PER_SEQ, _SMALL_MODEL_WEIGHTS = 64, 500_000_000
