@@ -62,7 +62,7 @@ def test_it_finds_its_way_back_from_0(device):
     seconds = STEP_SECONDS[device]
     auto_k = AutoK(WIDTHS, {1: seconds})
     simulate(auto_k, seconds, 0, 1, 200)
-    assert np.argmax(auto_k.tokens_per_step() / seconds) == 0
+    assert np.argmax(auto_k.speeds(1)) == 0
     simulate(auto_k, seconds, 0.98, 1, 30)
     assert auto_k.choose(1, 8).k == 7
 

@@ -14,9 +14,12 @@ from scipy import stats
 from tests import oracle
 from tests.engine import tiny
 from tests.engine.codegen import optimisation_level
+from tests.engine.twins import twin_of
 from tests.sampler.harness import random_request
 from tpu_spec import Capacities, Engine, SamplingParams
 from tpu_spec.compilation.compile_counter import record_compiles
+from tpu_spec.runtime import programs
+from tpu_spec.runtime.config import EngineConfig
 
 LIMIT = 64
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -138,6 +141,40 @@ def test_decoding_copies_nothing_to_the_device_while_the_batch_stays_the_same(ta
     next(updates)
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         assert len(list(updates)) > 5
+
+
+@pytest.mark.parametrize(
+    ("platform", "num_weights", "widths"),
+    [
+        ("cpu", 10**8, {1: 64}),
+        ("tpu", 10**8, {1: 512, 8: 64}),
+        ("gpu", 10**9, {1: 512, 8: 64}),
+        ("gpu", 10**8, {1: 1024, 16: 64}),
+    ],
+)
+def test_the_prefill_suits_the_device_and_the_model(plain, platform, num_weights, widths):
+    halves = [jax.ShapeDtypeStruct((num_weights // 200, 100), jnp.bfloat16)] * 2
+    model = dataclasses.replace(plain._runner.step.target, params=halves)
+    config = EngineConfig(max_num_seqs=32, max_model_len=LIMIT)
+    assert config.for_model(model, platform).prefill_widths == widths
+
+
+def test_the_spacers_of_a_gpu_change_no_text_and_go_with_the_caches(plain, monkeypatch):
+    expected, engine = plain.generate([[5, 6]], GREEDY), twin_of(plain)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        engine._runner._executables = engine._runner._executables | {
+            "start": engine._runner.programs["start"].compile()
+        }
+
+    def num_spacers():
+        return sum(x.dtype == np.uint8 and x.size >= 1 << 16 for x in jax.live_arrays())
+
+    before = num_spacers()
+    assert engine.generate([[5, 6]], GREEDY) == expected
+    assert num_spacers() - before == len(programs._GPU_GAP_BYTES)  # one of each pair
+    engine.sleep()
+    assert num_spacers() == before
 
 
 def test_tokens_and_logprobs_follow_the_model_and_the_history(target, speculating):

@@ -187,7 +187,7 @@ def test_each_call_is_dispatched_before_the_last_is_read(engine, monkeypatch):
     dispatched, lead, decode, device_get = [], [], Runner.decode, jax.device_get
 
     def read(report):
-        calls = [i for i, earlier in enumerate(dispatched) if earlier.next_drafts is report.next_drafts]
+        calls = [i for i, earlier in enumerate(dispatched) if earlier.integers is report.integers]
         lead.extend(len(dispatched) - 1 - i for i in calls)
         return device_get(report)
 

@@ -65,3 +65,5 @@ if __name__ == "__main__":
     assert "torch" not in sys.modules
     assert kernels
     assert not any(map(has_conditional_reduction, kernels))
+    # The host goes through every descriptor at each call. With PTX and debugging tables, one is 700 kB.
+    assert not any(b".nv_debug_ptx_txt" in kernel.asm["cubin"] for kernel in kernels)

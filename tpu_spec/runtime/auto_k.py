@@ -1,8 +1,12 @@
 """`num_speculative_tokens="auto"`: before each call, picks the K that should give most tokens a second.
 
-It reads no clock. The step times are measured once, so hosts that share them choose alike.
+It reads no clock. The step times are measured once, so hosts that share them choose alike. It works on
+lists, since it runs between two launches, where NumPy's overhead shows in a small model's speed.
 """
 
+import collections
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -29,28 +33,31 @@ class Choice(NamedTuple):
 class AutoK:
     def __init__(self, widths: Sequence[int], step_seconds: Mapping[int, Sequence[float]]) -> None:
         """`step_seconds` has a time for each of the rising `widths`, by batch bucket."""
-        self._widths = list(widths)
-        self._seconds = {bucket: np.array(times) for bucket, times in step_seconds.items()}
+        self._widths, self._seconds = list(widths), step_seconds
         # By draft position, fading: the steps that came as far as it, and those that accepted it.
-        self._reached, self._accepted = np.zeros((2, widths[-1]))
+        self._reached, self._accepted = [0.0] * widths[-1], [0.0] * widths[-1]
         self._reached[0], self._accepted[0] = 2, 1.5  # a guess to start from
         self._last_k = widths[-1]
         self._best: int | None = None  # an index of `widths`
-        self._seconds_to_spend = np.inf  # on probes
+        self._seconds_to_spend = math.inf  # on probes
         self._probe_steps_left = 0
 
-    def tokens_per_step(self) -> np.ndarray:  # f64[len(widths)]
-        """A position that has seldom been reached is taken to fare like the one before it."""
-        rates = [0.0]
+    def speeds(self, bucket: int) -> list[float]:
+        """Returns a request's tokens a second at each of the widths.
+
+        A position that has seldom been reached is taken to fare like the one before it.
+        """
+        rate, chance, tokens = 0.0, 1.0, [1.0]
         for reached, accepted in zip(self._reached, self._accepted, strict=True):
-            rates.append((accepted + rates[-1]) / (reached + 1))
-        return np.cumsum(np.cumprod([1, *rates[1:]]))[self._widths]
+            rate = (accepted + rate) / (reached + 1)
+            chance *= rate
+            tokens.append(tokens[-1] + chance)
+        return [tokens[k] / seconds for k, seconds in zip(self._widths, self._seconds[bucket], strict=True)]
 
     def choose(self, bucket: int, max_steps: int) -> Choice:
-        seconds = self._seconds[bucket]
-        speeds = self.tokens_per_step() / seconds
-        if self._best is None or speeds.max() > _WORTH_A_CHANGE * speeds[self._best]:
-            self._best = int(np.argmax(speeds))
+        seconds, speeds = self._seconds[bucket], self.speeds(bucket)
+        if self._best is None or max(speeds) > _WORTH_A_CHANGE * speeds[self._best]:
+            self._best = speeds.index(max(speeds))
         best = self._best
         if best + 1 == len(seconds):
             self._probe_steps_left = 0
@@ -67,18 +74,21 @@ class AutoK:
 
     def observe(self, choice: Choice, num_sampled: np.ndarray) -> None:  # i32[steps, B]
         """A step without a draft counts as a rejection, since it took as long."""
-        num_sampled = num_sampled[num_sampled.any(axis=1)]
-        positions = np.arange(len(self._reached))
-        is_offered = positions < np.where(np.arange(len(num_sampled)), choice.k, choice.first_k)[:, None]
-        reached, accepted = (
-            ((num_sampled[:, :, None] > positions + extra).sum(axis=1) * is_offered).sum(axis=0)
-            for extra in (0, 1)
+        steps = [*filter(any, num_sampled.tolist())]
+        reached, accepted = [0] * len(self._reached), [0] * len(self._reached)
+        for k, own_steps in ((choice.first_k, steps[:1]), (choice.k, steps[1:])):
+            for num_tokens, count in collections.Counter(itertools.chain(*own_steps)).items():
+                for position in range(min(num_tokens, k)):
+                    reached[position] += count
+                    accepted[position] += count * (position < num_tokens - 1)
+        fading = 0.5 ** (len(steps) / _HALF_LIFE_STEPS)
+        self._reached, self._accepted = (
+            [fading * old + new for old, new in zip(*lists, strict=True)]
+            for lists in ((self._reached, reached), (self._accepted, accepted))
         )
-        fading = 0.5 ** (len(num_sampled) / _HALF_LIFE_STEPS)
-        self._reached, self._accepted = fading * self._reached + reached, fading * self._accepted + accepted
         at = choice.probed_position
         if at is not None and accepted[at] > _PROMISING_RATE * reached[at]:
-            self._seconds_to_spend += np.inf if self._reached[at] < _ENOUGH_DRAFTS else 0
+            self._seconds_to_spend += math.inf if self._reached[at] < _ENOUGH_DRAFTS else 0
 
 
 def _probe_seconds(step_seconds: float, wider_step_seconds: float) -> float:

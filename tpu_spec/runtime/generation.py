@@ -1,5 +1,6 @@
 """The host's record of one sample: it follows the device's reports, and decides how the sample ended."""
 
+import collections
 import contextlib
 import signal
 import threading
@@ -15,6 +16,7 @@ from tpu_spec.metadata.params import SamplingParams
 from tpu_spec.runtime.blocks import PrefixKeys
 from tpu_spec.runtime.grammar import RequestGrammar
 from tpu_spec.runtime.outputs import Completion, StreamUpdate, TokenLogprobs
+from tpu_spec.runtime.stats import Outcome, step_totals
 from tpu_spec.text.repetition import ends_in_repetition
 from tpu_spec.text.text_stream import TextStream
 
@@ -29,10 +31,8 @@ _ERRORS = {
 class Progress(NamedTuple):
     """How far a sample had come at one of its updates."""
 
-    num_tokens: int
-    num_target_steps: int
-    drafted: tuple[int, ...]
-    accepted: tuple[int, ...]
+    num_tokens: int = 0
+    num_steps: int = 0
     finish_reason: str | None = None
     error: str | None = None
 
@@ -69,18 +69,18 @@ class Generation:
         self._eos_token_ids = () if params.ignore_eos else eos_token_ids
         self._new_text, self._seed, self._keeps_masks = new_text, seed, keeps_masks
         self.token_ids: list[int] = []
+        self.outcomes: list[Outcome] = []  # one for each step
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None  # unless this sample scores the prompt
         self._logprobs: list[TokenLogprobs] = []
         self._masks: list[list[int]] = []
         self._weights_versions: list[int] = []
-        self._num_seen_by_grammar = 0
-        self.published = Progress(0, 0, (0,) * num_drafts, (0,) * num_drafts)
+        self._num_drafts, self._num_seen_by_grammar = num_drafts, 0
+        self.published = Progress()
         self.roll_back()
 
     def roll_back(self) -> None:
-        num_tokens, self._num_target_steps, drafted, accepted, *ending = self.published
-        self._drafted, self._accepted = list(drafted), list(accepted)
-        self._finish_reason, self._error = ending
+        num_tokens, num_steps, self._finish_reason, self._error = self.published
+        del self.outcomes[num_steps:]
         for per_token in (self.token_ids, self._logprobs, self._masks, self._weights_versions):
             del per_token[num_tokens:]
         if self._num_seen_by_grammar > num_tokens:
@@ -93,10 +93,7 @@ class Generation:
 
     @property
     def progress(self) -> Progress:
-        counts = tuple(self._drafted), tuple(self._accepted)
-        return Progress(
-            len(self.token_ids), self._num_target_steps, *counts, self._finish_reason, self._error
-        )
+        return Progress(len(self.token_ids), len(self.outcomes), self._finish_reason, self._error)
 
     @property
     def length(self) -> int:
@@ -152,10 +149,8 @@ class Generation:
             for token_id in token_ids[:num_sampled]:
                 if self._finish_reason is None:
                     self._add_token(token_id)
-            self._num_target_steps += num_sampled > 0
-            for position in range(num_sampled + num_rejected - 1):
-                self._drafted[position] += 1
-                self._accepted[position] += position < num_sampled - 1
+            if num_sampled or num_rejected:
+                self.outcomes.append((num_sampled, num_rejected))
             if status and not self.is_finished:
                 self._end_on(Status(status))
         num_new = len(self.token_ids) - num_before
@@ -228,12 +223,10 @@ class Generation:
             text=self._text.text if self._text else "",
             finish_reason=self._finish_reason,
             error=self._error,
-            num_target_steps=self._num_target_steps,
-            drafted_by_position=self._drafted[:],
-            accepted_by_position=self._accepted[:],
             cumulative_logprob=None if self.params.logprobs is None else total,
             stop_reason=self._stop_reason(),
             seed=self._seed,
+            **step_totals(collections.Counter(self.outcomes), self._num_drafts),
             **self._per_token(slice(None)),
         )
 

@@ -23,7 +23,7 @@ from tpu_spec.runtime.outputs import StreamUpdate
 from tpu_spec.runtime.report import PackedReport, Report
 from tpu_spec.runtime.request import HostRequest
 from tpu_spec.runtime.runner import PrefillRow, Runner
-from tpu_spec.runtime.stats import EngineStats
+from tpu_spec.runtime.stats import EngineStats, Outcome, step_totals
 from tpu_spec.runtime.step_times import measure_step_seconds
 
 
@@ -87,12 +87,12 @@ class Scheduler:
         self._unread: collections.deque[_Call] = collections.deque()
         self._updates: list[tuple[Generation, Progress, StreamUpdate]] = []
         self._has_to_catch_up = False
+        self._outcomes: collections.Counter[Outcome] = collections.Counter()
         self._stats = EngineStats(
             num_blocks=self._blocks.num_free,
             num_free_blocks=self._blocks.num_free,
-            drafted_by_position=[0] * self._step.num_drafts,
-            accepted_by_position=[0] * self._step.num_drafts,
             num_steps_by_k=dict.fromkeys(self._step.draft_widths, 0),
+            **step_totals({}, self._step.num_drafts),
         )
 
     @property
@@ -110,6 +110,7 @@ class Scheduler:
             num_running=len(self._running),
             num_free_blocks=self._blocks.num_free,
             num_compiles=self._runner.num_late_compiles,
+            **step_totals(dict(self._outcomes), self._step.num_drafts),  # a copy, as `step` may be running
         )
 
     def add(self, request: HostRequest) -> None:
@@ -370,18 +371,11 @@ class Scheduler:
         update, progress = self.requests[generation.request_id].take_update(generation), generation.progress
         self._updates.append((generation, progress, update))  # from here on an interrupt does not undo it
         before, generation.published = generation.published, progress
-        self._count(before, progress)
+        self._stats.num_output_tokens += progress.num_tokens - before.num_tokens
+        self._outcomes.update(generation.outcomes[before.num_steps :])
         if progress.finish_reason:
             for running in [x for x in self._running.values() if x.generation is generation]:
                 self._vacate(running)
             self._stats.num_finished[progress.finish_reason] += 1
         if update.output:
             del self.requests[generation.request_id]
-
-    def _count(self, before: Progress, now: Progress) -> None:
-        stats = self._stats
-        stats.num_output_tokens += now.num_tokens - before.num_tokens
-        stats.num_target_steps += now.num_target_steps - before.num_target_steps
-        for position in range(len(now.drafted)):
-            stats.drafted_by_position[position] += now.drafted[position] - before.drafted[position]
-            stats.accepted_by_position[position] += now.accepted[position] - before.accepted[position]

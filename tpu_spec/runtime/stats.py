@@ -1,8 +1,23 @@
 """Figures for a server to export."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
+
+Outcome = tuple[int, int]  # of one request's step: `num_sampled` and `num_rejected`
+
+
+def step_totals(counts: Mapping[Outcome, int], num_drafts: int) -> dict[str, Any]:
+    """Returns the fields that `EngineStats` and `Completion` share, from how often each outcome came."""
+    num_steps, drafted, accepted = 0, [0] * num_drafts, [0] * num_drafts
+    for (num_sampled, num_rejected), count in counts.items():
+        num_steps += count * (num_sampled > 0)
+        for position in range(num_sampled + num_rejected - 1):
+            drafted[position] += count
+            accepted[position] += count * (position < num_sampled - 1)
+    return {"num_target_steps": num_steps, "drafted_by_position": drafted, "accepted_by_position": accepted}
 
 
 @dataclasses.dataclass(kw_only=True)
