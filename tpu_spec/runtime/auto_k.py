@@ -16,7 +16,7 @@ _HALF_LIFE_STEPS = 48
 # A probe runs the next larger K for a few steps, since a narrow step says nothing of longer drafts.
 _PROBE_STEPS = 3
 _PROBE_SHARE = 0.015  # of the time
-# A change of program costs a GPU's host several milliseconds, which is more than a small model's probe.
+# A probe is a call of its own, whose launch costs a GPU's host more than a small model's extra drafts.
 _SECONDS_TO_CHANGE_AND_RETURN = 0.01
 _WORTH_A_CHANGE = 1.03  # a smaller gain is mostly the noise of the counts
 # A probe that goes this well is repeated at once, until this many drafts speak for it.
