@@ -336,7 +336,7 @@ class Scheduler:
             report = on_device.on_host()
             self._stats.num_fallback_rows += int(report.num_fallbacks)
             if choice:
-                self._stats.num_steps_by_k[choice.k] += int(report.steps.num_sampled.any(axis=1).sum())
+                self._stats.num_steps_by_k[choice.k] += report.num_steps_run
                 if self._auto_k:
                     self._auto_k.observe(choice, np.asarray(report.steps.num_sampled))
             for index, row in enumerate(rows):

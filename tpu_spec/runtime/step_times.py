@@ -44,10 +44,8 @@ def _time_steps(runner: Runner, num_reqs: int, k: int, num_steps: int) -> float:
     runner.start_without_prefill(prompts, batch)
     started, slots, most = time.perf_counter(), range(num_reqs), config.num_steps
     reports = [
-        runner.decode(slots, tables.reshape(num_reqs, -1), k, min(num_steps - done, most), None).send(
-            next_drafts=False, logprobs=False
-        )
+        runner.decode(slots, tables.reshape(num_reqs, -1), k, min(num_steps - done, most), None).send()
         for done in range(0, num_steps, most)
     ]
-    num_run = sum(int(report.on_host().steps.num_sampled.any(axis=1).sum()) for report in reports)
+    num_run = sum(report.on_host().num_steps_run for report in reports)
     return (time.perf_counter() - started) / max(num_run, 1)
